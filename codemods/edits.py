@@ -1,0 +1,79 @@
+"""Edits as data. Rules describe a change on ``ast`` nodes; ``rewrite`` carries it out."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True)
+class Code:
+    """New code that reuses expressions of the old: ``Code("{0} * {1}", (left, right))``.
+
+    A part keeps its layout and the edits inside it, and gets parentheses only where it needs
+    them. Literal braces are doubled, as for ``str.format``.
+    """
+
+    template: str
+    parts: tuple[ast.expr, ...]
+
+
+#: Statements may span lines, and nest by four spaces whatever the file's own indent is.
+Snippet: TypeAlias = Code | str
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Put an expression in place of an expression, or statements in place of a statement."""
+
+    node: ast.expr | ast.stmt
+    code: Snippet
+
+
+@dataclass(frozen=True)
+class Insert:
+    """Add statements before (and above the comments of) a statement, or after it."""
+
+    node: ast.stmt
+    code: Snippet
+    after: bool = False
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Delete a statement, or one name of an import. Comments above a statement stay."""
+
+    node: ast.stmt | ast.alias
+
+
+@dataclass(frozen=True)
+class Wrap:
+    """Indent ``node`` to ``last``, two statements of one block, under ``with <item>:``."""
+
+    node: ast.stmt
+    last: ast.stmt
+    item: str
+
+
+@dataclass(frozen=True)
+class Unwrap:
+    """Put one block of a compound statement in its place.
+
+    A ``try`` keeps its body and its ``else``, and loses its handlers with their comments. An
+    ``if`` keeps the comments of both arms.
+    """
+
+    node: ast.If | ast.Try | ast.With
+    keep: Literal["body", "orelse"] = "body"
+
+
+@dataclass(frozen=True)
+class Append:
+    """Add a last argument to a call, or a last named parameter to a function."""
+
+    node: ast.Call | ast.FunctionDef
+    code: str
+
+
+Edit: TypeAlias = Replace | Insert | Remove | Wrap | Unwrap | Append

@@ -1,0 +1,53 @@
+"""The code imports `apex.amp`, which NVIDIA has removed.
+
+It stops with `ImportError: cannot import name 'amp' from 'apex'`, or trains in fp32 if it hides
+that error.
+
+```python
+model, optimizer = amp.initialize(model, optimizer, opt_level="O1")
+loss = criterion(model(x), y)
+with amp.scale_loss(loss, optimizer) as scaled_loss:
+    scaled_loss.backward()
+optimizer.step()
+```
+
+becomes
+
+```python
+scaler = torch.amp.GradScaler("cuda")
+with torch.autocast("cuda", dtype=torch.float16):
+    loss = criterion(model(x), y)
+scaler.scale(loss).backward()
+scaler.step(optimizer)
+scaler.update()
+```
+
+All files that share an `initialize` are rewritten together. Where the native form cannot be
+shown to train the same, only the import changes, to `amp_shim`, and APEX002 gives the reason.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis.module import Module
+from codemods.analysis.names import import_path, qualified, within
+from codemods.model import Finding, Options
+
+CODE = "APEX001"
+TRIGGERS = ("apex",)
+MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project to replace it"
+
+
+def check(module: Module, options: Options) -> Iterator[Finding]:
+    for alias in module.nodes(ast.alias):
+        spelled = within(import_path(module, alias), "apex.amp")
+        if spelled and within(qualified(module, alias), "apex"):
+            yield module.finding(module.statement(alias), CODE, MESSAGE)
+            return
+    uses: list[ast.expr] = [node for node in module.nodes(ast.Attribute) if node.attr == "amp"]
+    for node in [*uses, *(node for node in module.nodes(ast.Name) if node.id == "amp")]:
+        if qualified(module, node) == "apex.amp":
+            yield module.finding(node, CODE, MESSAGE)
+            return
