@@ -1,0 +1,134 @@
+"""Casts for functions that autocast does not know: the decorators and their register forms."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from amp_shim import _casts
+from amp_shim._containers import map_items
+from amp_shim._state import _amp_state
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Rule = Literal["half", "float", "promote"]
+
+_DTYPE_NAMES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "Float",
+    torch.float64: "Double",
+}
+
+_registered: list[tuple[object, str, Rule]] = []
+_undo = contextlib.ExitStack()
+
+
+def half_function(fn: Callable[P, R]) -> Callable[P, R]:
+    """While O1 casts are on, cast the floating arguments of ``fn`` to half precision."""
+    return _with_casts(fn, "half")
+
+
+def float_function(fn: Callable[P, R]) -> Callable[P, R]:
+    """While O1 casts are on, cast the floating arguments of ``fn`` to float32.
+
+    Ops in the body are still cast as usual. ``disable_casts`` stops that.
+    """
+    return _with_casts(fn, "float")
+
+
+def promote_function(fn: Callable[P, R]) -> Callable[P, R]:
+    """While O1 casts are on, cast floating arguments of mixed types to the widest of them."""
+    return _with_casts(fn, "promote")
+
+
+def register_half_function(module: object, name: str) -> None:
+    """Have the next ``initialize`` at O1 wrap ``module.name`` in ``half_function``."""
+    _register(module, name, "half")
+
+
+def register_float_function(module: object, name: str) -> None:
+    """Have the next ``initialize`` at O1 wrap ``module.name`` in ``float_function``."""
+    _register(module, name, "float")
+
+
+def register_promote_function(module: object, name: str) -> None:
+    """Have the next ``initialize`` at O1 wrap ``module.name`` in ``promote_function``."""
+    _register(module, name, "promote")
+
+
+def wrap_registered() -> None:
+    for owner, name, rule in _registered:
+        wrapped: Any = _with_casts(getattr(owner, name), rule)
+        # On a class, a plain function would be given the instance as one more argument.
+        if inspect.isclass(owner) and isinstance(
+            inspect.getattr_static(owner, name), (staticmethod, classmethod)
+        ):
+            wrapped = staticmethod(wrapped)
+        _undo.callback(_casts.replace(owner, name, wrapped))
+    _registered.clear()
+
+
+def forget_registered() -> None:
+    _registered.clear()
+    _undo.close()
+
+
+def _register(owner: object, name: str, rule: Rule) -> None:
+    if not hasattr(owner, name):
+        raise ValueError(f"No function named {name} in module {owner}.")
+    if _casts.enabled():
+        warnings.warn(
+            f"register_{rule}_function has no effect on {name} until the next amp.initialize. "
+            "Call it before amp.initialize.",
+            stacklevel=3,
+        )
+    _registered.append((owner, name, rule))
+
+
+def _with_casts(fn: Callable[P, R], rule: Rule) -> Callable[P, R]:
+    name = getattr(fn, "__name__", type(fn).__name__)
+
+    @functools.wraps(fn, updated=())
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if targets := _targets(rule, (*args, *kwargs.values())):
+            args = _cast(args, targets, name)
+            kwargs = map_items(lambda value: _cast(value, targets, name), kwargs)
+        return fn(*args, **kwargs)
+
+    return wrapper
+
+
+def _targets(rule: Rule, arguments: tuple[Any, ...]) -> dict[str, torch.dtype]:
+    """The dtype that ``rule`` asks for, on each device type where casts are on."""
+    active = _casts.active()
+    if rule == "half" or not active:
+        return active
+    if rule == "float":
+        return dict.fromkeys(active, torch.float32)
+    dtypes = [tensor.dtype for tensor in _floating(arguments)]
+    return dict.fromkeys(active, functools.reduce(torch.promote_types, dtypes)) if dtypes else {}
+
+
+def _floating(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _floating(item)
+
+
+def _cast(value: Any, targets: dict[str, torch.dtype], name: str) -> Any:
+    if isinstance(value, (list, tuple)):
+        return map_items(lambda item: _cast(item, targets, name), value)
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    target = targets.get(value.device.type, value.dtype)
+    if target != value.dtype and _amp_state.verbosity == 2:
+        print(f"{_DTYPE_NAMES.get(value.dtype, value.dtype)}->{_DTYPE_NAMES[target]} ({name})")
+    return value.to(target)

@@ -1,0 +1,119 @@
+"""``amp.scale_loss``."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from amp_shim import _backward, _optimizer
+from amp_shim._scaler import LossScaler
+from amp_shim._stash import Stash
+from amp_shim._state import _amp_state
+
+
+@contextlib.contextmanager
+def scale_loss(
+    loss: Tensor,
+    optimizers: Any,
+    loss_id: int = 0,
+    model: object = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """Yield ``loss.float()`` times the loss scale, and unscale the gradients afterwards::
+
+        with amp.scale_loss(loss, optimizer) as scaled_loss:
+            scaled_loss.backward()
+
+    After the block, the gradients of ``amp.master_params(optimizer)`` can be clipped, read or
+    added to. If they overflowed, the scale halves and each listed optimizer skips its next step.
+
+    Args:
+        loss: The loss, which need not be a scalar.
+        optimizers: The optimizer, or all of them, whose parameters get gradients from this loss.
+        loss_id: Which of the ``num_losses`` scalers to use.
+        model: Unused, as in apex.
+        delay_unscale: Leave the gradients scaled until a later block ends. This saves some work
+            when accumulating.
+        delay_overflow_check: Unscale, but neither change the scale nor skip the step.
+    """
+    if not hasattr(_amp_state, "opt_properties"):
+        raise RuntimeError(
+            "amp.scale_loss was called before amp.initialize. Add "
+            "`model, optimizer = amp.initialize(model, optimizer, opt_level=...)` before it."
+        )
+    policy = _amp_state.opt_properties
+    if not policy.enabled:
+        yield loss
+        return
+    scaler = _scaler(loss_id)
+    if not (scaler.dynamic or policy.master_weights) and scaler.loss_scale() == 1:
+        yield loss.float()
+        return
+
+    stashes = _stashes(optimizers)
+    loss = loss.float()
+    scale = _backward.begin(stashes, scaler, _backward.device_of(stashes))
+    try:
+        with _open_block(stashes, loss):
+            yield loss * scale.to(loss.device)
+    except BaseException:
+        _backward.finish(_outermost(stashes), scaler, aborted=True)
+        raise
+    if delay_unscale:
+        _backward.delay(_outermost(stashes))
+    else:
+        _backward.finish(_outermost(stashes), scaler, check=not delay_overflow_check)
+
+
+@contextlib.contextmanager
+def _open_block(stashes: list[Stash], loss: Tensor) -> Iterator[None]:
+    watch = _amp_state.stall_watch
+    for stash in stashes:
+        stash.open_blocks += 1
+    try:
+        with watch.examine(loss, stashes) if watch.is_due(stashes) else contextlib.nullcontext():
+            yield
+    finally:
+        for stash in stashes:
+            stash.open_blocks -= 1
+
+
+def _outermost(stashes: list[Stash]) -> list[Stash]:
+    """An enclosing block for the same optimizer still needs its gradients scaled."""
+    return [stash for stash in stashes if not stash.open_blocks]
+
+
+def _scaler(loss_id: int) -> LossScaler:
+    try:
+        return _amp_state.loss_scalers[loss_id]
+    except IndexError:
+        raise IndexError(
+            f"loss_id={loss_id} is out of range for num_losses={len(_amp_state.loss_scalers)}. "
+            "Pass a larger num_losses to amp.initialize."
+        ) from None
+
+
+def _stashes(optimizers: Any) -> list[Stash]:
+    several = isinstance(optimizers, Iterable) and not _optimizer.is_optimizer(optimizers)
+    stashes = list(dict.fromkeys(map(_stash, optimizers if several else [optimizers])))
+    if not stashes:
+        raise ValueError("amp.scale_loss needs at least one optimizer, to unscale its gradients.")
+    return stashes
+
+
+def _stash(optimizer: object) -> Stash:
+    if (stash := _optimizer.find_stash(optimizer)) is not None:
+        return stash
+    if not _optimizer.is_optimizer(optimizer):
+        raise TypeError(
+            "amp.scale_loss takes an optimizer or a list of optimizers, "
+            f"not {type(optimizer).__name__}."
+        )
+    if _amp_state.opt_properties.master_weights:
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} has no master weights, because it did not go "
+            "through amp.initialize. Pass it there together with its model."
+        )
+    return _optimizer.attach(optimizer, master_weights=False)

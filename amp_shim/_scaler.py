@@ -1,0 +1,157 @@
+"""apex's loss scaler, on top of ``torch.amp.GradScaler``."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from amp_shim import _gradients, _torch
+from amp_shim._policy import LossScale
+
+INITIAL_SCALE = 2.0**16
+GROWTH_INTERVAL = 2000
+# Below 1, where apex also goes. Without a floor the scale reaches 0, and unscaling then turns
+# healthy gradients into NaN that no check catches.
+FLOOR = 2.0**-24
+
+
+class LossScaler:
+    """One loss scale. It lives on the device, so that a backward pass never waits for the host.
+
+    GradScaler unscales and updates once a step, and apex once a backward pass, so each call of
+    ``unscale`` takes GradScaler through a whole iteration. The attributes with an underscore
+    and ``loss_scale()`` are apex's, and scripts use them. Reading one syncs with the device.
+    """
+
+    # Assigning any other of apex's attributes must fail, because it would have no effect.
+    __slots__ = (
+        "_device",
+        "_grad_scaler",
+        "_max_loss_scale",
+        "_min_loss_scale",
+        "_one",
+        "_scale",
+        "_static_passes",
+        "_static_scale",
+        "dynamic",
+        "loss_id",
+    )
+
+    def __init__(
+        self, loss_id: int, loss_scale: LossScale, minimum: float | None, maximum: float
+    ) -> None:
+        self.loss_id = loss_id
+        self.dynamic = loss_scale == "dynamic"
+        self._min_loss_scale = minimum
+        self._max_loss_scale = maximum
+        self._device = torch.device("cpu")
+        self._grad_scaler = torch.amp.GradScaler("cpu", growth_interval=GROWTH_INTERVAL)
+        self._restart(min(INITIAL_SCALE, maximum) if loss_scale == "dynamic" else loss_scale, 0)
+
+    def loss_scale(self) -> float:
+        return self._loss_scale
+
+    @property
+    def _loss_scale(self) -> float:
+        return self._scale.item() if self.dynamic else self._static_scale
+
+    @_loss_scale.setter
+    def _loss_scale(self, value: float) -> None:
+        self._restart(value, self._unskipped)
+
+    @property
+    def _unskipped(self) -> int:
+        if self.dynamic:
+            return int(self._grad_scaler.state_dict()["_growth_tracker"])
+        return self._static_passes
+
+    @_unskipped.setter
+    def _unskipped(self, value: int) -> None:
+        self._restart(self._loss_scale, value)
+
+    @property
+    def _scale_seq_len(self) -> int:
+        return self._grad_scaler.get_growth_interval()
+
+    @_scale_seq_len.setter
+    def _scale_seq_len(self, value: int) -> None:
+        self._grad_scaler.set_growth_interval(value)
+        self._restart(self._loss_scale, self._unskipped)
+
+    def scale(self, device: torch.device) -> Tensor:
+        """The scale as a scalar. It is never changed in place: a new scale is a new tensor."""
+        if device.type != self._device.type:
+            self._device = device
+            self._restart(self._loss_scale, self._unskipped)
+        return self._scale
+
+    def unscale(self, params: list[Tensor], *, update: bool) -> Tensor:
+        """Divide the gradients by the scale, and return whether any is non-finite."""
+        plain, refused = [], []
+        for param in params:
+            if (grad := param.grad) is None:
+                continue
+            if grad.dtype in (torch.float32, torch.float64):
+                plain.append(param)
+            else:
+                refused.append(grad)
+        if plain and not refused:
+            return self._iterate(plain, update)
+        # GradScaler takes neither half-precision nor complex gradients, nor an empty list.
+        _gradients.multiply(refused, self._scale.reciprocal())
+        peak = _gradients.largest(refused, self._device)
+        return self._iterate([*plain, _with_gradient(peak)], update)
+
+    def update(self, overflow: Tensor) -> None:
+        """Move the scale as if a backward pass had just had this outcome."""
+        outcome = torch.where(overflow.to(self._device), math.inf, 0.0).float()
+        self._iterate([_with_gradient(outcome)], update=True)
+
+    def _iterate(self, params: list[Tensor], update: bool) -> Tensor:
+        probe = cast(torch.optim.Optimizer, _torch.GradScalerProbe(params))
+        try:
+            self._grad_scaler.unscale_(probe)
+            overflow = cast(Tensor, self._grad_scaler.step(probe)).bool()
+            if update and self.dynamic:
+                self._grad_scaler.update()
+                self._scale = self._bounded(self._grad_scaler.scale(self._one), overflow)
+            elif update:
+                self._static_passes += 1
+        finally:
+            self._grad_scaler.update(self._scale)
+        return overflow
+
+    def _bounded(self, proposed: Tensor, overflow: Tensor) -> Tensor:
+        """As in apex, a bound stops a move towards it, and leaves an assigned scale alone."""
+        lowered = proposed.clamp(min=self._min_loss_scale or FLOOR)
+        raised = proposed.clamp(max=self._max_loss_scale)
+        return lowered.where(overflow, raised.where(proposed > self._scale, proposed))
+
+    def _restart(self, scale: float, unskipped: int) -> None:
+        if not 0 <= scale < math.inf:
+            raise ValueError(f"A loss scale must be a positive number, not {scale!r}.")
+        # The checkpoint of a run that diverged can hold a scale of 0.
+        scale = max(float(scale), min(self._min_loss_scale or FLOOR, FLOOR))
+        interval = self._scale_seq_len
+        grad_scaler = torch.amp.GradScaler(self._device.type)
+        grad_scaler.load_state_dict(
+            {
+                **grad_scaler.state_dict(),
+                "scale": scale,
+                "growth_interval": interval,
+                # GradScaler grows the scale only when the count equals the interval.
+                "_growth_tracker": min(int(unskipped), interval - 1),
+            }
+        )
+        self._grad_scaler = grad_scaler
+        self._static_scale, self._static_passes = scale, int(unskipped)
+        self._one = torch.ones((), dtype=torch.float32, device=self._device)
+        self._scale = grad_scaler.scale(self._one)
+
+
+def _with_gradient(value: Tensor) -> Tensor:
+    """A stand-in parameter, which shows GradScaler ``value`` as its gradient."""
+    param = torch.empty_like(value)
+    param.grad = value
+    return param

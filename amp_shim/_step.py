@@ -1,0 +1,116 @@
+"""``optimizer.step()`` under amp: skipped after an overflow, and never cast."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amp_shim import _backward, _casts, _torch
+from amp_shim._scaler import LossScaler
+from amp_shim._stash import Stash
+from amp_shim._state import _amp_state
+
+
+def run(stash: Stash, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the optimizer's own ``step``, unless the gradients have overflowed."""
+    positional = bool(args) and callable(args[0])
+    closure = args[0] if positional else kwargs.get("closure")
+    if closure is not None and stash.master_weights:
+        raise RuntimeError(
+            "optimizer.step(closure) does not work with master weights. Call the closure and "
+            "then optimizer.step(), or use opt_level='O1'."
+        )
+    if culprit := _prepare(stash, has_closure=closure is not None):
+        return _skip(stash, culprit)
+    if closure is not None and positional:
+        args = (_Closure(closure, stash), *args[1:])
+    elif closure is not None:
+        kwargs = {**kwargs, "closure": _Closure(closure, stash)}
+    try:
+        with _casts.Only():
+            result = step(*args, **kwargs)
+    except _Abandoned as abandoned:
+        _skip(stash, abandoned.culprit)
+        return abandoned.loss
+    stash.masters.copy_to_model()
+    stash.masters.drop_used_gradients()
+    if hasattr(_amp_state, "stall_watch"):
+        _amp_state.stall_watch.stepped(stash)
+    stash.skipped_in_a_row = 0
+    return result
+
+
+def _prepare(stash: Stash, has_closure: bool) -> LossScaler | None:
+    """Get the gradients and masters ready. Return the scaler that overflowed, if one did."""
+    _backward.settle(stash)
+    masters = stash.masters
+    masters.begin_use()
+    masters.drop_cleared_gradients()
+    verdict, edited = _read(stash.verdict, masters.edited())
+    if verdict and has_closure:
+        raise RuntimeError(
+            "An earlier backward pass overflowed, so this step must be skipped, and a step with a "
+            "closure cannot be. Run every backward pass inside the closure, or none."
+        )
+    if edited:
+        masters.take_edits()
+    stash.verdict = None
+    return stash.judges[verdict - 1] if verdict else None
+
+
+def _read(first: torch.Tensor | None, second: torch.Tensor | None) -> tuple[int, int]:
+    """Fetch two scalars, with None as 0. This is the one host sync of a training step."""
+    if first is None or second is None:
+        return 0 if first is None else int(first), 0 if second is None else int(second)
+    one, two = torch.stack([first, second.to(first)]).tolist()
+    return one, two
+
+
+def _skip(stash: Stash, culprit: LossScaler) -> None:
+    _amp_state.say(
+        f"Gradient overflow.  Skipping step, loss scaler {culprit.loss_id} "
+        f"reducing loss scale to {culprit.loss_scale()}"
+    )
+    _torch.mark_stepped(stash.optimizer)
+    stash.masters.drop_used_gradients()
+    stash.skipped_in_a_row += 1
+    if hasattr(_amp_state, "stall_watch"):
+        _amp_state.stall_watch.skipped(stash, culprit)
+
+
+class _Abandoned(Exception):
+    """Leaves the optimizer's ``step`` before it can apply a closure's overflowed gradients."""
+
+    def __init__(self, culprit: LossScaler, loss: Any) -> None:
+        self.culprit = culprit
+        self.loss = loss
+
+
+class _Closure:
+    """Runs a step's closure with the casts back on, and keeps its overflows from the weights."""
+
+    def __init__(self, closure: Callable[..., Any], stash: Stash) -> None:
+        self._closure = closure
+        self._stash = stash
+        self._casts = _casts.active()
+        self._versions = _torch.versions(stash.params())
+        self._calls = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        tried = None
+        while True:
+            with _casts.Only(self._casts):
+                loss = self._closure(*args, **kwargs)
+            if (culprit := _prepare(self._stash, has_closure=False)) is None:
+                return loss
+            # Once L-BFGS or SAM has moved the weights, leaving would strand them there. So the
+            # closure runs again, for as long as the scale can fall.
+            if not self._under_way() or culprit.loss_scale() == tried:
+                raise _Abandoned(culprit, loss)
+            tried = culprit.loss_scale()
+            for param in self._stash.params():
+                param.grad = None
+
+    def _under_way(self) -> bool:
+        return self._calls > 1 or self._versions != _torch.versions(self._stash.params())
