@@ -1,60 +1,244 @@
-"""The ``amp-migrate`` command."""
+"""The ``amp-migrate`` command: its options, its output streams and its exit status."""
 
 from __future__ import annotations
 
-import difflib
-import json
+import gc
 import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
-from codemods import discovery, engine
-from codemods.model import Finding, Options
+from codemods import config, discovery, engine, runner, survey
+from codemods.outcome import Mode, Outcome
+from codemods.report import reference, text
 from codemods.rules import all_rules
 
+CallbackT = TypeVar("CallbackT", bound=Callable[..., None])
 
-@click.command()
-@click.argument("paths", nargs=-1)
-@click.option("--diff", is_flag=True)
-@click.option("--device-type", default="cuda")
-@click.option("--to", type=click.Choice(["native", "shim"]), default="native")
-@click.option("--format", "style", type=click.Choice(["text", "json"]), default="text")
-@click.option("--select", default="")
-def main(
-    paths: tuple[str, ...], diff: bool, device_type: str, to: str, style: str, select: str
-) -> None:
-    checking = paths[:1] == ("check",)
-    options = Options(device_type, "shim" if to == "shim" else "native")
-    rules = [
-        rule for code, rule in all_rules().items() if code.startswith(tuple(select.split(",")))
+_ERROR, _INTERRUPTED = 2, 130
+_CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class _DefaultCommand(click.Command):
+    """Runs itself, unless its first argument names another command."""
+
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
+    ) -> click.Context:
+        for command in (check, explain):
+            if args[:1] == [command.name]:
+                return command.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+    def invoke(self, ctx: click.Context) -> None:
+        # Left to click and Python, these would all exit with 1, which means findings.
+        try:
+            click.Command.invoke(ctx.command, ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            _echo(["Interrupted. No file or group of files is half migrated."], err=True)
+            ctx.exit(_INTERRUPTED)
+        except config.SettingError as error:
+            _echo([f"Error: {error}"], err=True)
+            ctx.exit(_ERROR)
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            ctx.exit(_ERROR)
+
+
+def _setting(
+    name: str, metavar: str, help: str, *, multiple: bool = False
+) -> Callable[[CallbackT], CallbackT]:
+    """An option that a settings file can hold too, and that is checked in the same way."""
+
+    def parse(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        if value is None or value == ():
+            return None
+        try:
+            return config.parse(name, ",".join(value) if multiple else value)
+        except config.SettingError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return click.option(f"--{name}", metavar=metavar, help=help, multiple=multiple, callback=parse)
+
+
+def _shared_options(callback: CallbackT) -> CallbackT:
+    path = click.Path(exists=True, readable=False, allow_dash=True)
+    options = [
+        click.argument("paths", metavar="PATH...", nargs=-1, type=path),
+        _setting(
+            "select",
+            "CODES",
+            "Run only these codes or prefixes, such as VIEW,APEX001.",
+            multiple=True,
+        ),
+        _setting("ignore", "CODES", "Leave out these codes or prefixes.", multiple=True),
+        _setting(
+            "exclude", "PATTERNS", "Leave these files alone (as in .gitignore).", multiple=True
+        ),
+        _setting("device-type", "TYPE", "The device that new code names.  [default: cuda]"),
+        _setting("target-torch", "VERSION", "The oldest torch that new code must run on."),
+        click.option(
+            "--format",
+            "style",
+            type=click.Choice(["text", "json", "github", "sarif"]),
+            default="text",
+            help="The form of the report.  [default: text]",
+        ),
+        click.option(
+            "--stdin-filename",
+            type=click.Path(dir_okay=False, readable=False, path_type=Path),
+            help="The file that the code read from - stands for.",
+        ),
+        click.option(
+            "--jobs",
+            metavar="N",
+            type=click.IntRange(min=1),
+            help="Use at most N processes.  [default: all cores]",
+        ),
     ]
-    run = engine.check if checking else engine.migrate
-    results = [run(p, rules, options) for p in discovery.projects(map(Path, paths[checking:]))]
-    remaining = [finding for result in results for finding in result.remaining]
-    for result in results:
-        for before, after in result.changes.values():
-            if diff:
-                name = os.path.relpath(before.path)
-                lines = difflib.unified_diff(before.lines, after.lines, name, name)
-                click.echo("".join(lines), nl=False)
-            else:
-                after.write()
-        for finding in result.fixed:
-            assert finding.fix is not None
-            click.echo(f"{_place(finding)}: {finding.fix.summary}", err=True)
-        for note in result.notes:
-            click.echo(f"{_place(note)}: {note.code} {note.message}", err=True)
-        for error in result.errors.values():
-            click.echo(f"{error.path}:{error.line or 1}: {error.cause}", err=True)
-    if style == "json":
-        fields = ("path", "line", "column", "code", "message")
-        click.echo(json.dumps([{k: getattr(f, k) for k in fields} for f in remaining], default=str))
+    for option in reversed(options):
+        callback = option(callback)
+    return callback
+
+
+@click.command("amp-migrate", cls=_DefaultCommand, context_settings=_CONTEXT)
+@click.option("--diff", is_flag=True, help="Print the change as a patch and write nothing.")
+@_setting("to", "[native|shim]", "With shim, only swap the imports.  [default: native]")
+@_shared_options
+@click.version_option(package_name="amp-shim", message="amp-migrate %(version)s")
+def main(paths: tuple[str, ...], diff: bool, **options: Any) -> None:
+    """Replace NVIDIA apex's amp with torch.amp, and fix in-place writes to views.
+
+    Rewrites the Python files and notebooks at each PATH in place, and says what it did. A PATH
+    of - reads standard input and writes standard output.
+
+    \b
+    Examples:
+      amp-migrate --diff .                see the change first
+      amp-migrate .                       make it
+      amp-migrate --to shim .             only swap the imports
+      amp-migrate check .                 only report
+      amp-migrate check --select VIEW .   only report in-place writes to views
+      amp-migrate explain APEX001         read about a code
+
+    \b
+    Exit status:
+      0  clean, or everything was fixed
+      1  something needs a person, or --diff printed a change
+      2  an error
+    """
+    if not paths:
+        raise click.UsageError("Name a file or folder, such as . for the current one.")
+    _run(paths, "diff" if diff else "write", **options)
+
+
+@click.command(context_settings=_CONTEXT)
+@_shared_options
+def check(paths: tuple[str, ...], **options: Any) -> None:
+    """Report findings in each PATH, or in the current folder, and change nothing.
+
+    \b
+    Examples:
+      amp-migrate check train.py
+      amp-migrate check --select VIEW --format github .
+
+    Exits with 0 if clean, 1 for findings and 2 for an error.
+    """
+    _run(paths or (".",), "check", **options)
+
+
+@click.command(context_settings=_CONTEXT)
+@click.argument("code", required=False)
+def explain(code: str | None) -> None:
+    """Say what CODE finds, why it matters and how it is fixed. With no CODE, list them all."""
+    if code is None:
+        _echo([reference.index()])
+        return
+    rules = [rule for rule in all_rules().values() if rule.code.startswith(code.upper())]
+    if not rules:
+        raise config.unknown("code", code.upper(), all_rules())
+    _echo(["\n\n".join(map(reference.page, rules))])
+
+
+def _run(
+    paths: tuple[str, ...],
+    mode: Mode,
+    style: str,
+    stdin_filename: Path | None,
+    jobs: int | None,
+    **settings: Any,
+) -> None:
+    overrides = {key: value for key, value in settings.items() if value is not None}
+    if "-" in paths or stdin_filename:
+        if paths != ("-",):
+            raise click.UsageError("To read standard input, give - as the only PATH.")
+        data = sys.stdin.buffer.read()
+        outcome = runner.run_on_stdin(data, stdin_filename, overrides, mode)
+        if mode == "write":
+            click.echo(outcome.changes[0].after.encode() if outcome.changes else data, nl=False)
     else:
-        for finding in remaining:
-            click.echo(f"{_place(finding)}: {finding.code} {finding.message}")
-    raise SystemExit(2 if any(result.errors for result in results) else int(bool(remaining)))
+        found = discovery.discover(map(Path, paths), overrides)
+        with _progress(sum(len(p.targets) for p, _ in found.projects)) as advance, _rare_gc():
+            outcome = runner.run(
+                found, mode, engine.Pace(jobs or survey.available_cores(), advance)
+            )
+    if mode == "diff":
+        _print_patch(outcome)
+    _report(outcome, style, stdout_is_taken=mode == "diff" or (mode == "write" and "-" in paths))
+    click.get_current_context().exit(outcome.exit_status)
 
 
-def _place(finding: Finding) -> str:
-    return f"{os.path.relpath(finding.path)}:{finding.line}:{finding.column}"
+def _print_patch(outcome: Outcome) -> None:
+    from codemods.report.patch import as_patch
+
+    if outcome.changes and sys.stdout.isatty():
+        _echo([text.coloured_patch(as_patch(outcome))])
+    else:
+        click.echo(as_patch(outcome), nl=False)
+
+
+def _report(outcome: Outcome, style: str, stdout_is_taken: bool) -> None:
+    if style == "text":
+        _echo(text.findings(outcome), err=stdout_is_taken)
+    else:
+        from codemods.report.machine import FORMATS
+
+        _echo(filter(None, [FORMATS[style](outcome)]), err=stdout_is_taken)
+    _echo(text.errors(outcome), err=True)
+    if style == "text":
+        _echo([text.totals(outcome)], err=stdout_is_taken or outcome.mode == "check")
+
+
+def _echo(lines: Iterable[str], err: bool = False) -> None:
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    colour = False if os.environ.get("NO_COLOR") else None
+    for line in lines:
+        click.echo(
+            line.encode(encoding, "backslashreplace").decode(encoding), err=err, color=colour
+        )
+
+
+@contextmanager
+def _progress(files: int) -> Iterator[Callable[[], None]]:
+    if files < survey.FILES_PER_WORKER or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    with click.progressbar(length=files, label="Checking", file=sys.stderr, show_pos=True) as bar:
+        yield lambda: bar.update(1)
+
+
+@contextmanager
+def _rare_gc() -> Iterator[None]:
+    """Syntax trees are many objects and no cycles, so looking for cycles often is wasted."""
+    before = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

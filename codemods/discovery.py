@@ -1,39 +1,130 @@
-"""From the paths that the user names to projects and their files."""
+"""From the paths that the user names to projects, their files and their settings."""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from codemods.analysis.project import Project, is_apex_package
+from codemods.config import Settings, SettingsFile, SettingsFiles
+from codemods.model import FileError
+from codemods.walk import Patterns, Walker
+
+
+@dataclass
+class Discovery:
+    #: Files of one repository that have different settings are different projects.
+    projects: list[tuple[Project, Settings]] = field(default_factory=list)
+    errors: list[FileError] = field(default_factory=list)
 
 
 def projects(arguments: Iterable[Path]) -> list[Project]:
-    targets: dict[Path, set[Path]] = defaultdict(set)
-    for argument in arguments:
-        path = Path(os.path.abspath(argument))
-        targets[_root(path)].update(walk(path) if path.is_dir() else [path])
-    return [Project(root, files, walk) for root, files in targets.items()]
+    return [project for project, _ in discover(arguments, {}).projects]
 
 
-def walk(root: Path) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not _is_foreign(Path(folder, name))]
-        yield from (Path(folder, name) for name in names if name.endswith(".py"))
+def discover(arguments: Iterable[Path], overrides: Mapping[str, Any]) -> Discovery:
+    """``overrides`` are the fields of ``Settings`` that the command line gives."""
+    found = Discovery()
+    files = SettingsFiles()
+    seen: set[str] = set()
+    for root, named in _by_root(arguments).items():
+        walk = Walker(root, named)
+        excludes = _Excludes(root, overrides.get("exclude", ()), files)
+        targets: dict[Settings, list[Path]] = defaultdict(list)
+        paths = (file for path in named for file in (walk(path) if path.is_dir() else [path]))
+        for path in _distinct((path for path in paths if not excludes.hold_for(path)), seen):
+            nearest = files.above(path.parent)
+            targets[nearest[0].settings if nearest else _DEFAULTS].append(path)
+        for settings, group in targets.items():
+            found.projects.append((Project(root, group, walk), _overridden(settings, overrides)))
+        for folder, reason in walk.unreadable.items():
+            if not excludes.hold_for(folder / "*"):
+                found.errors.append(FileError(folder, f"cannot be listed: {reason}"))
+    return found
 
 
-def _is_foreign(folder: Path) -> bool:
-    return folder.name[0] == "." or (folder / "pyvenv.cfg").is_file() or is_apex_package(folder)
+_DEFAULTS = Settings()
 
 
-def _root(path: Path) -> Path:
-    """The repository around a path: code there may share an ``initialize`` with code here."""
-    folder = path if path.is_dir() else path.parent
+def _overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    """``--ignore`` adds to the settings. ``--select`` and the rest replace them."""
+    ignore = (*settings.ignore, *overrides.get("ignore", ()))
+    return replace(settings, **{**overrides, "ignore": ignore})
+
+
+def _distinct(paths: Iterable[Path], seen: set[str]) -> list[Path]:
+    """One path for each file, and not a link if there is a choice."""
+    real_folders: dict[str, str] = {}
+    kept = []
+    for is_link, name in sorted((os.path.islink(path), str(path)) for path in paths):
+        folder, base = os.path.split(name)
+        if folder not in real_folders:
+            real_folders[folder] = os.path.realpath(folder)
+        real = os.path.realpath(name) if is_link else os.path.join(real_folders[folder], base)
+        if real not in seen:
+            seen.add(real)
+            kept.append(Path(name))
+    return kept
+
+
+class _Excludes:
+    """Files that may be read but are never reported on or changed, even when they are named."""
+
+    def __init__(self, root: Path, patterns: Sequence[str], files: SettingsFiles) -> None:
+        self._files = files
+        bases = {Path.cwd(), root} if patterns else set()
+        self._given = [_patterns(base, patterns) for base in bases]
+        # What a shell completes, such as ../other/vendor, is a path and not a pattern.
+        self._paths = {Path(os.path.abspath(text)) for text in patterns if os.path.exists(text)}
+        self._by_file: dict[SettingsFile, Patterns] = {}
+        self._by_folder: dict[Path, list[Patterns] | None] = {}
+
+    def hold_for(self, path: Path) -> bool:
+        folder = path.parent
+        if folder not in self._by_folder:
+            self._by_folder[folder] = self._patterns_in(folder)
+        patterns = self._by_folder[folder]
+        return (
+            patterns is None or path in self._paths or any(p.verdict(str(path)) for p in patterns)
+        )
+
+    def _patterns_in(self, folder: Path) -> list[Patterns] | None:
+        """None if the whole folder is excluded."""
+        if any(f in self._paths or is_apex_package(f) for f in (folder, *folder.parents)):
+            return None
+        files = [file for file in self._files.above(folder) if file.settings.exclude]
+        for file in files:
+            if file not in self._by_file:
+                self._by_file[file] = _patterns(file.folder, file.settings.exclude)
+        return [*self._given, *(self._by_file[file] for file in files)]
+
+
+def _patterns(folder: Path, lines: Iterable[str]) -> Patterns:
+    return Patterns(folder, (line[1:] if line.startswith("./") else line for line in lines))
+
+
+def _by_root(arguments: Iterable[Path]) -> dict[Path, list[Path]]:
+    """A root inside another one joins it, so that a file is never in two projects."""
+    paths = sorted({Path(os.path.abspath(argument)) for argument in arguments})
+    folders = {path: path if path.is_dir() else path.parent for path in paths}
+    roots = {folder: _root(folder) for folder in set(folders.values())}
+    distinct = set(roots.values())
+    named = defaultdict(list)
+    for path, folder in folders.items():
+        root = roots[folder]
+        named[next((f for f in reversed(root.parents) if f in distinct), root)].append(path)
+    return named
+
+
+def _root(folder: Path) -> Path:
+    """The repository around a folder: code there may share an ``initialize`` with code here."""
     for candidate in (folder, *folder.parents):
-        if (candidate / ".git").exists():
+        if os.path.exists(candidate / ".git"):
             return candidate
-    while (folder / "__init__.py").is_file() and folder != folder.parent:
+    while os.path.isfile(folder / "__init__.py") and folder != folder.parent:
         folder = folder.parent
     return folder

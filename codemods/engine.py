@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import ast
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from codemods import fixing, limits
 from codemods.analysis.project import Project
-from codemods.edits import Edit, Remove, Replace, Unwrap
-from codemods.model import FileError, Finding, Options, Rule
+from codemods.history import Dated, History
+from codemods.model import FALLBACK, MIGRATION, FileError, Finding, Options, Rule, blamed_on
 from codemods.source import Source
+from codemods.survey import Checked, Survey, is_silenced
 
 # One fix can uncover or hold back another, so fixing repeats until nothing changes.
-_MAX_ROUNDS = 10
+_MAX_ROUNDS = 50
 
 
 @dataclass
@@ -26,72 +25,152 @@ class Result:
     errors: dict[Path, FileError] = field(default_factory=dict)
     #: For each changed file, its source before and after.
     changes: dict[Path, tuple[Source, Source]] = field(default_factory=dict)
+    #: The changed files, in the sets that must be written together or not at all.
+    groups: list[list[Path]] = field(default_factory=list)
 
 
-def check(project: Project, rules: Sequence[Rule], options: Options) -> Result:
-    result = Result()
-    result.remaining = _findings(project, project.targets, rules, options, result)
-    return result
+@dataclass(frozen=True)
+class Pace:
+    """How to get through the files. It has no bearing on the result."""
+
+    jobs: int = 1
+    #: Called once for each target.
+    advance: Callable[[], None] = lambda: None
 
 
-def migrate(project: Project, rules: Sequence[Rule], options: Options) -> Result:
-    from codemods import migration
-
-    result = Result()
-    if any(rule.code == "APEX001" for rule in rules):
-        _apply(project, migration.plan(project, options), result)
-    for _ in range(_MAX_ROUNDS):
-        result.remaining = _findings(project, project.targets, rules, options, result)
-        if not _apply(project, result.remaining, result):
-            break
-    return result
+def check(
+    project: Project, rules: Sequence[Rule], options: Options, pace: Pace | None = None
+) -> Result:
+    with limits.room_to_recurse():
+        checked = _check_all(Survey(project, rules, options), pace or Pace()).values()
+    return Result(
+        remaining=sorted({finding for file in checked for finding in file.findings}),
+        errors={file.error.path: file.error for file in checked if file.error},
+    )
 
 
-def _findings(
-    project: Project, paths: Iterable[Path], rules: Sequence[Rule], options: Options, result: Result
-) -> list[Finding]:
-    found: list[Finding] = []
-    for path in sorted(paths):
-        try:
-            text = project.source(path).text
-            for rule in rules:
-                if rule.check and all(re.search(trigger, text) for trigger in rule.triggers):
-                    found += rule.check(project.module(path), options)
-        except FileError as error:
-            result.errors[path] = error
-    return sorted(set(found))
+def migrate(
+    project: Project,
+    rules: Sequence[Rule],
+    options: Options,
+    pace: Pace | None = None,
+    *,
+    as_written: bool = True,
+) -> Result:
+    """Lines in the result are those of the new text, or else of the text that it started from."""
+    run = _Migration(Survey(project, rules, options))
+    with limits.room_to_recurse():
+        if any(rule.code == MIGRATION for rule in rules):
+            run.replace_apex()
+        run.fix_the_rest(pace or Pace())
+    return run.result(as_written)
 
 
-def _apply(project: Project, findings: Iterable[Finding], result: Result) -> bool:
-    """Apply every fix that does not compete for a node with an earlier one."""
-    from codemods import rewrite
+def _check_all(survey: Survey, pace: Pace) -> dict[Path, Checked]:
+    checked = {}
+    for file in survey.run(sorted(survey.project.targets, key=str), pace.jobs):
+        checked[file.path] = file
+        pace.advance()
+    return checked
 
-    edits: dict[Path, list[Edit]] = defaultdict(list)
-    claims: dict[ast.AST, Edit] = {}
-    accepted = []
-    for finding in findings:
-        if finding.fix is None or not project.targets.issuperset(finding.fix.edits):
-            continue
-        wanted = [edit for group in finding.fix.edits.values() for edit in group]
-        exclusive = {e.node: e for e in wanted if isinstance(e, Remove | Replace | Unwrap)}
-        if all(claims.get(node, edit) == edit for node, edit in exclusive.items()):
-            claims.update(exclusive.items())
-            accepted.append((finding, finding.fix))
-            for path, group in finding.fix.edits.items():
-                edits[path] += group
-    try:
-        modules = [project.module(path) for path in edits]
-        sources = [m.source.with_text(rewrite.apply(m, edits[m.path])) for m in modules]
-        for source in sources:
-            source.parse()
-    except FileError as error:
-        result.errors[error.path] = error
-        return False
-    for source in sources:
-        before = result.changes.get(source.path, [project.source(source.path)])[0]
-        result.changes[source.path] = before, source
-        project.update(source)
-    for finding, fix in accepted:
-        result.fixed.append(finding)
-        result.notes += fix.notes
-    return bool(sources)
+
+class _Migration:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.project = survey.project
+        self.history = History(self.project)
+        self.checked: dict[Path, Checked] = {}
+        self.fixed: list[Dated] = []
+        self.notes: list[Dated] = []
+        #: What the plan for apex left as it was.
+        self.unplanned: list[Dated] = []
+        #: Each error with the number of rounds that came before it.
+        self.errors: list[tuple[int, FileError]] = []
+
+    def replace_apex(self) -> None:
+        from codemods import migration
+
+        for _ in range(_MAX_ROUNDS):
+            try:
+                with blamed_on(self.project.root, MIGRATION):
+                    planned = migration.plan(self.project, self.survey.options)
+            except FileError as error:
+                self.errors.append((self.history.rounds, error))
+                return
+            findings = [finding for finding in planned if not self._is_declined(finding)]
+            dated = self.history.date(findings)
+            applied = self._apply(findings)
+            fixed = set(applied.fixed)
+            self.unplanned = [entry for entry in dated if entry.finding not in fixed]
+            if not (applied.sources and applied.postponed):
+                return
+
+    def _is_declined(self, finding: Finding) -> bool:
+        """A noqa also counts on the line that ``check`` reports, in any file of the group."""
+        if is_silenced(self.project, finding):
+            return True
+        return finding.code == MIGRATION and any(
+            is_silenced(self.project, reported)
+            for rule in self.survey.rules
+            if rule.code == MIGRATION and rule.check
+            for path in {finding.path, *fixing.edits_of(finding)}
+            if (module := self.project.try_module(path))
+            for reported in rule.check(module, self.survey.options)
+        )
+
+    def fix_the_rest(self, pace: Pace) -> None:
+        self.checked = _check_all(self.survey, pace)
+        self._recheck(
+            p for p, file in self.checked.items() if any(map(_lacks_edits, file.findings))
+        )
+        for _ in range(_MAX_ROUNDS):
+            changed = {source.path for source in self._apply(self._open_findings()).sources}
+            if not changed:
+                return
+            self._recheck(
+                path
+                for path, file in self.checked.items()
+                if file.findings or not changed.isdisjoint({path, *file.reads})
+            )
+
+    def _recheck(self, paths: Iterable[Path]) -> None:
+        self.checked.update({path: self.survey.file(path) for path in list(paths)})
+
+    def _open_findings(self) -> list[Finding]:
+        return sorted({finding for file in self.checked.values() for finding in file.findings})
+
+    def _apply(self, findings: Sequence[Finding]) -> fixing.Round:
+        applied = fixing.apply(self.project, findings)
+        for finding, error in applied.failed.items():
+            cause = f"the fix for {finding.code} was not made: {error.cause}"
+            self.errors.append((self.history.rounds, FileError(error.path, cause, error.line)))
+        notes = (note for finding in applied.fixed if finding.fix for note in finding.fix.notes)
+        self.notes += self.history.date(n for n in notes if not is_silenced(self.project, n))
+        self.fixed += self.history.date(applied.fixed)
+        self.history.advance(applied.sources)
+        return applied
+
+    def result(self, as_written: bool) -> Result:
+        history = self.history
+        goal = history.rounds if as_written else 0
+        unplanned = history.move(self.unplanned, goal)
+        reasons = [finding for finding in unplanned if finding.code == FALLBACK]
+        stuck = [finding for finding in unplanned if finding.code != FALLBACK]
+        explained = {(finding.path, finding.code) for finding in stuck}
+        found = (f for f in self._open_findings() if (f.path, f.code) not in explained)
+        errors = [(history.rounds, file.error) for file in self.checked.values() if file.error]
+        changes = history.changes()
+        groups = fixing.connected(fixing.edits_of(entry.finding) for entry in self.fixed).values()
+        return Result(
+            fixed=sorted(history.move(self.fixed, goal)),
+            notes=sorted({*history.move(self.notes, goal), *reasons}),
+            remaining=sorted({*stuck, *history.move(history.date(found), goal)}),
+            errors={e.path: history.move_error(e, n, goal) for n, e in (*self.errors, *errors)},
+            changes=changes,
+            groups=sorted(filter(None, (sorted(group & changes.keys()) for group in set(groups)))),
+        )
+
+
+def _lacks_edits(finding: Finding) -> bool:
+    """Whether it came from a worker, and must be found again here to be fixed."""
+    return finding.fix is not None and not finding.fix.edits

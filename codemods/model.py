@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 if TYPE_CHECKING:
     from codemods.analysis.module import Module
     from codemods.edits import Edit
+
+#: The code of apex's amp, whose fix is planned for a whole project at once.
+MIGRATION = "APEX001"
+#: The code of the reason why code goes to the shim or stays on it.
+FALLBACK = "APEX002"
+
+#: A regular expression to search a file's text for, or a test of that text.
+Trigger: TypeAlias = str | Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,16 @@ class Finding:
 class Rule:
     code: str
     name: str
-    #: The user's page, in Markdown. Its first line is the summary.
+    #: The user's page, in Markdown. Its first paragraph is the summary.
     doc: str
-    #: Regular expressions that must all match a file's text for the rule to run on it.
-    triggers: Sequence[str] = ()
+    #: The rule runs on a file only if all of these hold for its text.
+    triggers: Sequence[Trigger] = ()
     #: None for a code that only appears among the notes of another rule's fix.
     check: Callable[[Module, Options], Iterable[Finding]] | None = None
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self.doc.partition("\n\n")[0].split())
 
 
 class FileError(Exception):
@@ -66,3 +79,24 @@ class FileError(Exception):
     def __init__(self, path: Path, cause: str, line: int | None = None) -> None:
         super().__init__(path, cause, line)
         self.path, self.cause, self.line = path, cause, line
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line or 1}: {self.cause}"
+
+
+@contextmanager
+def blamed_on(path: Path, activity: str) -> Iterator[None]:
+    """Turn a fault of our own into an error of one file, so that the others go on."""
+    try:
+        yield
+    except FileError:
+        raise
+    except RecursionError as error:
+        raise FileError(path, f"is nested too deeply for {activity}") from error
+    except Exception as error:
+        import traceback
+
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        trail = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+        cause = f"a bug in amp-migrate stopped {activity}: {error!r} at {trail}"
+        raise FileError(path, cause) from error

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ast
-import io
-import os
+import codecs
 import re
-import shutil
-import tempfile
-import tokenize
+import sys
 import warnings
-from dataclasses import dataclass, replace
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from tokenize import detect_encoding
+from typing import NamedTuple
 
+from codemods import limits
 from codemods.model import FileError
 
 # str.splitlines also breaks at form feeds and Unicode separators, which Python's parser does not.
@@ -24,6 +25,15 @@ def split_lines(text: str) -> list[str]:
     return _LINE.findall(text)
 
 
+class Cell(NamedTuple):
+    """A place in a notebook."""
+
+    number: int
+    line: int
+    #: Where the cell's code begins in the notebook's JSON.
+    file_line: int
+
+
 @dataclass(frozen=True)
 class Source:
     """Python text with its original line ends and without a BOM."""
@@ -31,15 +41,45 @@ class Source:
     path: Path
     text: str
     encoding: str = "utf-8"
+    #: The file's bytes, if encoding its text does not give them back.
+    irregular: bytes | None = field(default=None, repr=False)
+    #: Why ``text`` is only a guess. That is an error only once a rule wants the file parsed.
+    defect: FileError | None = None
 
     @classmethod
-    def read(cls, path: Path) -> Source:
+    def decode(cls, path: Path, data: bytes) -> Source:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            defect = FileError(path, "is in UTF-16, which Python cannot run; save it as UTF-8")
+            return cls(path, data.decode("utf-16", "replace"), defect=defect)
         try:
-            data = path.read_bytes()
-            encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-            return cls(path, data.decode(encoding), encoding)
-        except (OSError, SyntaxError, UnicodeError) as error:
-            raise FileError(path, f"cannot be read: {error}") from error
+            # Without this, a stray byte in the first two lines is blamed on the coding cookie.
+            head = (_without_stray_bytes(found.group()) for found in _BYTE_LINE.finditer(data))
+            encoding, _ = detect_encoding(lambda: next(head, b""))
+            text = data.decode(encoding)
+        except UnicodeDecodeError as error:
+            cause = f"is not valid {error.encoding}; declare its encoding in a `# coding:` line"
+            defect = FileError(path, cause, data.count(b"\n", 0, error.start) + 1)
+        except (SyntaxError, LookupError, UnicodeError) as error:
+            defect = FileError(path, f"cannot be decoded: {error}")
+        else:
+            is_regular = encoding == "utf-8" or text.encode(encoding, "replace") == data
+            return cls(path, text, encoding, None if is_regular else data)
+        return cls(path, data.decode("latin-1"), defect=defect)
+
+    def encode(self) -> bytes:
+        """The bytes of a file that holds this text. Raises FileError."""
+        try:
+            if self.irregular is None:
+                return self.text.encode(self.encoding)
+            data = _respell(self.text, self.irregular, self.encoding)
+            if data.decode(self.encoding) == self.text:
+                return data
+        except UnicodeError:
+            pass
+        raise FileError(self.path, f"the new text cannot be written in {self.encoding}")
+
+    def with_text(self, text: str) -> Source:
+        return replace(self, text=text)
 
     @cached_property
     def lines(self) -> list[str]:
@@ -50,25 +90,62 @@ class Source:
         text = self.lines[line - 1]
         return offset if text.isascii() else len(text.encode()[:offset].decode(errors="ignore"))
 
+    def cell(self, line: int) -> Cell | None:
+        """Where a line of ``text`` lies, if this is a notebook."""
+        return None
+
     def parse(self) -> ast.Module:
+        """Raises FileError."""
+        if self.defect:
+            raise self.defect
+        if len(self.text) > limits.MAX_CODE_SIZE:
+            megabytes = limits.MAX_CODE_SIZE // limits.MEGABYTE
+            raise FileError(self.path, f"holds more than {megabytes} MB of code")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The code's own invalid escapes are not our news.
-                return ast.parse(self.text)
+                tree = ast.parse(self.text)
         except SyntaxError as error:
-            raise FileError(self.path, f"does not parse: {error.msg}", error.lineno) from error
-        except (ValueError, RecursionError) as error:
-            raise FileError(self.path, f"does not parse: {error}") from error
+            raise self._syntax_error(error.msg, error.lineno) from error
+        except ValueError as error:
+            raise self._syntax_error(str(error), None) from error
+        except (RecursionError, MemoryError) as error:  # The parser's two words for a full stack.
+            raise FileError(self.path, limits.TOO_DEEP) from error
+        if line := limits.line_past_depth(tree, self.text):
+            raise FileError(self.path, limits.TOO_DEEP, line)
+        return tree
 
-    def with_text(self, text: str) -> Source:
-        return replace(self, text=text)
+    def _syntax_error(self, message: str, line: int | None) -> FileError:
+        for number, text in enumerate(self.lines, 1):
+            if text.startswith("<<<<<<< "):
+                return FileError(self.path, "holds the markers of a merge conflict", number)
+            if "\0" in text:
+                return FileError(self.path, "holds a null byte", number)
+        culprit = "".join(self.lines[line - 1 : line]) if line else ""
+        if re.search(r"\basync\s*=", culprit):
+            hint = "`async` is a keyword now, and torch calls that argument `non_blocking`"
+        elif re.search(r"(?m)^\s*(print|exec) +[\w\"'>]|^\s*except [\w.]+, *\w+:", self.text):
+            hint = "this looks like Python 2"
+        else:
+            hint = "for newer syntax, use a newer Python (in a hook, set `language_version`)"
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        cause = f"does not parse as Python {version}: {message.rstrip('.')}; {hint}"
+        return FileError(self.path, cause, line)
 
-    def write(self) -> None:
-        target = self.path.resolve()
-        try:
-            with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as file:
-                file.write(self.text.encode(self.encoding))
-            shutil.copymode(target, file.name)
-            os.replace(file.name, target)
-        except OSError as error:
-            raise FileError(self.path, f"cannot be written: {error}") from error
+
+_BYTE_LINE = re.compile(_LINE.pattern.encode())
+
+
+def _without_stray_bytes(line: bytes) -> bytes:
+    return line.decode(errors="replace").encode()
+
+
+def _respell(text: str, original: bytes, encoding: str) -> bytes:
+    """Encode as ``original`` does: cp932, for one, has two spellings for some characters."""
+    spellings: dict[str, deque[bytes]] = defaultdict(deque)
+    decoder, start = codecs.getincrementaldecoder(encoding)(), 0
+    for end in range(1, len(original) + 1):
+        if character := decoder.decode(original[end - 1 : end]):
+            spellings[character].append(original[start:end])
+            start = end
+    return b"".join(spellings[c].popleft() if spellings[c] else c.encode(encoding) for c in text)

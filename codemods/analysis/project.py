@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
+from codemods import storage
 from codemods.analysis.module import Module
 from codemods.model import FileError
 from codemods.source import Source
 
 # A file of one of these names, deep in a project, is not what `import torch` means.
 _LIBRARIES = sys.stdlib_module_names | {"amp_shim", "apex", "numpy", "torch"}
+# A parsed file takes about a hundred times the memory of its text.
+_RECENT_MODULES = 100
 
 
 class Project:
@@ -25,25 +31,60 @@ class Project:
         self.root = root
         self.targets = frozenset(targets)
         self._walk = walk
+        #: The files whose modules were asked for since this was last cleared.
+        self.reads: set[Path] = set()
         self._sources: dict[Path, Source] = {}
-        self._modules: dict[Path, Module] = {}
+        #: The sources that differ from the disk.
+        self._updates: dict[Path, Source] = {}
+        self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
+        # While anything holds a module it is the only one for its file, so its nodes stay valid.
+        self._modules: WeakValueDictionary[Path, Module] = WeakValueDictionary()
+        self._recent: dict[Path, Module] = {}
+        self._kept: dict[Path, Module] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process gets the edits so far, and reads and parses for itself."""
+        return vars(self.narrowed(self.targets)) | {"_modules": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _modules=WeakValueDictionary())
+
+    def narrowed(self, targets: Iterable[Path]) -> Project:
+        """The same text with other targets."""
+        project = Project(self.root, targets, self._walk)
+        for source in self._updates.values():
+            project.update(source)
+        return project
 
     @cached_property
     def paths(self) -> list[Path]:
-        """Every file of the project. This walks the whole tree."""
-        return sorted({*self._walk(self.root), *self.targets})
+        """Every file of the project, once. This walks the whole tree."""
+        others = {self._canonical(p) for p in self._walk(self.root) if p not in self.targets}
+        return sorted(others | self.targets, key=lambda path: path.parts)
 
     def source(self, path: Path) -> Source:
+        """Raises FileError."""
         if path not in self._sources:
-            self._sources[path] = Source.read(path)
+            self._sources[path] = storage.read(path)
         return self._sources[path]
 
     def module(self, path: Path) -> Module:
         """The parsed file. Raises FileError."""
-        if path not in self._modules:
-            self._modules[path] = Module(self.source(path), self)
-        return self._modules[path]
+        self.reads.add(path)
+        module = self._recent.pop(path, None) or self._modules.get(path) or self._parse(path)
+        self._recent[path] = module
+        return module
+
+    def _parse(self, path: Path) -> Module:
+        if path in self._failures:
+            raise self._failures[path].with_traceback(None)
+        try:
+            module = self._modules[path] = Module(self.source(path), self)
+        except FileError as error:
+            self._failures[path] = error
+            raise
+        return module
 
     def try_module(self, path: Path) -> Module | None:
         try:
@@ -53,8 +94,20 @@ class Project:
 
     def update(self, source: Source) -> None:
         """Let later analysis see new text, which is not on disk yet."""
-        self._sources[source.path] = source
-        self._modules.pop(source.path, None)
+        self._sources[source.path] = self._updates[source.path] = source
+        self._failures.pop(source.path, None)
+        # What is known about any module may rest on the old text of this one.
+        self.forget_modules()
+
+    def forget_modules(self) -> None:
+        for modules in (self._modules, self._recent, self._kept):
+            modules.clear()
+
+    def release(self, keep: Iterable[Path]) -> None:
+        """Free all but the latest modules. Those in ``keep`` stay until the next update."""
+        self._kept.update({path: self._modules[path] for path in keep if path in self._modules})
+        for path in list(self._recent)[:-_RECENT_MODULES]:
+            del self._recent[path]
 
     def search(self, pattern: str, under: Path | None = None) -> Iterator[Path]:
         """The readable files whose text matches a regular expression."""
@@ -72,7 +125,8 @@ class Project:
         parts = dotted.split(".") if dotted else []
         if level:
             folders = importer.parents
-            return module_at(folders[level - 1], parts) if level <= len(folders) else None
+            found = module_at(folders[level - 1], parts) if level <= len(folders) else None
+            return found and self._canonical(found)
         key = importer, dotted
         if key not in self._imports:
             self._imports[key] = self._locate_absolute(importer, parts)
@@ -91,20 +145,27 @@ class Project:
                 or is_apex_package(folder / parts[0])
             ):
                 continue
-            return found
+            return self._canonical(found)
         return None
+
+    def _canonical(self, path: Path) -> Path:
+        """A link to another file of the project is that file, and not a second copy of it."""
+        if path in self.targets or not os.path.islink(path):
+            return path
+        real, root = Path(os.path.realpath(path)), os.path.realpath(self.root)
+        return self.root / real.relative_to(root) if real.is_relative_to(root) else path
 
 
 def module_at(folder: Path, parts: list[str]) -> Path | None:
     """A package's ``__init__.py``, a module's file, or a folder with no ``__init__.py``."""
     path = folder.joinpath(*parts)
     for candidate in (path / "__init__.py", *([path.with_name(f"{path.name}.py")] * bool(parts))):
-        if candidate.is_file():
+        if os.path.isfile(candidate):
             return candidate
-    return path if path.is_dir() else None
+    return path if os.path.isdir(path) else None
 
 
 def is_apex_package(folder: Path) -> bool:
     """Whether a folder is a copy of NVIDIA's apex, which is a library even inside a project."""
     parts = ("amp", "multi_tensor_apply", "fp16_utils", "normalization")
-    return folder.name == "apex" and any((folder / part).is_dir() for part in parts)
+    return folder.name == "apex" and any(os.path.isdir(folder / part) for part in parts)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TypeVar
+from typing import Any
 
 import libcst as cst
-
-ItemT = TypeVar("ItemT", bound=cst.Arg | cst.Param)
 
 
 def add_argument(call: cst.Call, code: str) -> cst.Call:
@@ -38,7 +36,9 @@ def drop_names(statement: cst.Import | cst.ImportFrom, indexes: Collection[int])
     return statement.with_changes(names=kept)
 
 
-def _appended(items: Sequence[ItemT], new: ItemT, trailing: str) -> list[ItemT]:
+def _appended(
+    items: Sequence[cst.Arg | cst.Param], new: cst.Arg | cst.Param, trailing: str
+) -> list[Any]:
     """The new item takes over what closed the list, and a line of its own if the others have."""
     if not items:
         return [new]

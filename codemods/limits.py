@@ -1,0 +1,53 @@
+"""How large and how deeply nested a file may be.
+
+libcst's parser overflows the C stack on code that ``ast`` accepts, so the refusal comes first.
+"""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+
+MEGABYTE = 1_000_000
+MAX_CODE_SIZE = 10 * MEGABYTE
+#: A notebook is mostly outputs, which are never analysed.
+MAX_FILE_SIZE = 250 * MEGABYTE
+MAX_DEPTH = 1000
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+
+_FRAMES_PER_LEVEL = 8
+
+
+@contextmanager
+def room_to_recurse() -> Iterator[None]:
+    """Let recursive code reach the bottom of any tree that is within the limit."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, MAX_DEPTH * _FRAMES_PER_LEVEL))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
+def line_past_depth(tree: ast.Module, text: str) -> int | None:
+    """The line of a node that lies deeper than the limit, if there is one."""
+    starts = [0, *accumulate(map(len, text.encode(errors="replace").splitlines(keepends=True)))]
+    stack: list[tuple[ast.AST, int, int]] = [(tree, 0, 1)]
+    while stack:
+        node, depth, line = stack.pop()
+        if depth > MAX_DEPTH:
+            return line
+        # `a or b or c` is flat here, but nests in libcst.
+        depth += len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr | ast.stmt):
+                stack.append((child, depth, line))
+                continue
+            # A level takes at least one character, so short code needs no look inside.
+            size = starts[child.end_lineno or 0] - starts[child.lineno - 1]
+            if depth + size > MAX_DEPTH or getattr(child, "decorator_list", None):
+                stack.append((child, depth, child.lineno))
+    return None

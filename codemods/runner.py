@@ -1,0 +1,134 @@
+"""One run of the command: find the projects, check or migrate them, and write the files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from codemods import discovery, engine, storage
+from codemods.analysis.project import Project
+from codemods.config import Settings
+from codemods.model import FALLBACK, MIGRATION, FileError, Finding
+from codemods.outcome import Change, Entry, Kind, Mode, Outcome
+from codemods.source import Source
+
+
+@dataclass(frozen=True)
+class _Run:
+    project: Project
+    settings: Settings
+    result: engine.Result
+
+
+def run(found: discovery.Discovery, mode: Mode, pace: engine.Pace) -> Outcome:
+    """Nothing is written before all is worked out, and then Ctrl-C waits for the last file."""
+    runs = [_analyse(project, settings, mode, pace) for project, settings in found.projects]
+    if mode == "write":
+        with storage.signals_held():
+            failures = [_write(one.result) for one in runs]
+        for one, unwritten in zip(runs, failures, strict=True):
+            _report_as_on_disk(one, unwritten)
+    return _outcome(runs, mode, found.errors)
+
+
+def run_on_stdin(
+    data: bytes, name: Path | None, overrides: Mapping[str, Any], mode: Mode
+) -> Outcome:
+    """Writes no file. Code with a name is part of that file's project; other code stands alone."""
+    path = Path(os.path.abspath(name or "<stdin>"))
+    runs = []
+    for found, settings in discovery.discover([path], overrides).projects:
+        project = found if name else Project(found.root, [path], lambda root: [])
+        project.update(storage.decode(path, data))
+        runs.append(_analyse(project, settings, mode, engine.Pace()))
+    return _outcome(runs, mode, [])
+
+
+def _outcome(runs: Sequence[_Run], mode: Mode, errors: Sequence[FileError]) -> Outcome:
+    entries = [entry for one in runs for entry in _entries(one, mode)]
+    entries += [Entry(error.path, 1, 1, "", error.cause, Kind.ERROR) for error in errors]
+    changes = [Change(r.project.root, *pair) for r in runs for pair in r.result.changes.values()]
+    files = sum(len(one.project.targets) for one in runs)
+    return Outcome(mode, files, sorted(set(entries)), changes)
+
+
+def _analyse(project: Project, settings: Settings, mode: Mode, pace: engine.Pace) -> _Run:
+    rules, options = settings.rules, settings.options
+    if mode == "check":
+        result = engine.check(project, rules, options, pace)
+    else:
+        result = engine.migrate(project, rules, options, pace, as_written=mode == "write")
+    project.forget_modules()
+    return _Run(project, settings, result)
+
+
+def _write(result: engine.Result) -> dict[Path, FileError]:
+    """Write each group, and say why for every file that stays as it was."""
+    unwritten = {}
+    for group in result.groups:
+        try:
+            storage.write_together([result.changes[path] for path in group])
+        except FileError as error:
+            cause = f"was left as it is, because it must change together with {error.path.name}"
+            unwritten.update({path: FileError(path, cause) for path in group})
+            unwritten[error.path] = error
+    return unwritten
+
+
+def _report_as_on_disk(run: _Run, unwritten: Mapping[Path, FileError]) -> None:
+    """Take back what was said about text that never reached the disk."""
+    if not unwritten:
+        return
+    result = run.result
+    for path in unwritten:
+        run.project.update(result.changes.pop(path)[0])
+    again = engine.check(run.project.narrowed(unwritten), run.settings.rules, run.settings.options)
+    undone = [finding for finding in result.fixed if finding.path in unwritten]
+    void = {(n.path, n.code) for finding in undone if finding.fix for n in finding.fix.notes}
+    kept = {(n.path, n.code) for f in set(result.fixed) - set(undone) if f.fix for n in f.fix.notes}
+    result.fixed = [finding for finding in result.fixed if finding.path not in unwritten]
+    result.notes = [note for note in result.notes if (note.path, note.code) not in void - kept]
+    result.remaining = [f for f in result.remaining if f.path not in unwritten] + again.remaining
+    result.errors.update(unwritten)
+
+
+def _entries(run: _Run, mode: Mode) -> Iterator[Entry]:
+    result = run.result
+
+    def entry(finding: Finding, kind: Kind, message: str) -> Entry:
+        source = _source(run, finding.path, mode)
+        cell = source.cell(finding.line) if source else None
+        return Entry(finding.path, finding.line, finding.column, finding.code, message, kind, cell)
+
+    for finding in result.fixed:
+        assert finding.fix is not None
+        yield entry(finding, _kind_of_fix(finding, run.settings), finding.fix.summary)
+    for note in result.notes:
+        if not run.settings.ignores(note.code):
+            yield entry(note, Kind.REASON if note.code == FALLBACK else Kind.NOTE, note.message)
+    for finding in result.remaining:
+        yield entry(finding, Kind.OPEN, finding.message)
+    for error in result.errors.values():
+        yield entry(Finding(error.path, error.line or 1, 1, "", ""), Kind.ERROR, error.cause)
+
+
+def _source(run: _Run, path: Path, mode: Mode) -> Source | None:
+    """The text that the lines of the report refer to."""
+    if path in run.result.changes:
+        before, after = run.result.changes[path]
+        return after if mode == "write" else before
+    try:
+        return run.project.source(path)
+    except FileError:
+        return None
+
+
+def _kind_of_fix(finding: Finding, settings: Settings) -> Kind:
+    assert finding.fix is not None
+    if finding.code != MIGRATION:
+        return Kind.FIXED
+    fell_back = any(note.code == FALLBACK for note in finding.fix.notes)
+    return Kind.SHIM if fell_back or settings.to == "shim" else Kind.NATIVE

@@ -1,0 +1,120 @@
+"""Run the rules over many files, on all cores when that pays."""
+
+from __future__ import annotations
+
+import gc
+import os
+import re
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from codemods import limits, noqa
+from codemods.analysis.project import Project
+from codemods.model import FileError, Finding, Fix, Options, Rule, Trigger, blamed_on
+
+# A worker costs about as much to start as this many files do to check.
+FILES_PER_WORKER = 200
+# Neighbours import the same modules, so a worker takes a run of them.
+_BATCH = 100
+
+
+@dataclass
+class Checked:
+    """What the rules say about one file."""
+
+    path: Path
+    findings: list[Finding] = field(default_factory=list)
+    error: FileError | None = None
+    #: The files that the rules looked into.
+    reads: frozenset[Path] = frozenset()
+
+
+@dataclass(frozen=True)
+class Survey:
+    project: Project
+    rules: Sequence[Rule]
+    options: Options
+
+    def run(self, paths: Sequence[Path], jobs: int = 1) -> Iterator[Checked]:
+        """Results in the order of ``paths``. A fix that a worker found comes without its edits."""
+        workers = min(jobs, len(paths) // FILES_PER_WORKER)
+        return self._in_workers(paths, workers) if workers > 1 else map(self.file, paths)
+
+    def file(self, path: Path) -> Checked:
+        checked = Checked(path)
+        self.project.reads.clear()
+        try:
+            with blamed_on(path, "the search for candidates"):
+                rules = self._triggered(self.project.source(path).text)
+        except FileError as error:
+            return Checked(path, error=error)
+        for rule in rules:
+            assert rule.check is not None
+            try:
+                with blamed_on(path, rule.code):
+                    checked.findings += list(rule.check(self.project.module(path), self.options))
+            except FileError as error:
+                checked.error = checked.error or error
+        checked.findings = [f for f in checked.findings if not is_silenced(self.project, f)]
+        checked.reads = frozenset(self.project.reads)
+        self.project.release(keep=[p for f in checked.findings if f.fix for p in f.fix.edits])
+        return checked
+
+    def _triggered(self, text: str) -> list[Rule]:
+        answers: dict[Trigger, object] = {}  # Rules share triggers.
+
+        def holds(trigger: Trigger) -> object:
+            if trigger not in answers:
+                answers[trigger] = trigger(text) if callable(trigger) else re.search(trigger, text)
+            return answers[trigger]
+
+        return [rule for rule in self.rules if rule.check and all(map(holds, rule.triggers))]
+
+    def _in_workers(self, paths: Sequence[Path], count: int) -> Iterator[Checked]:
+        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+        done = 0
+        try:
+            pool = ProcessPoolExecutor(
+                count, initializer=_start, initargs=(self, gc.get_threshold())
+            )
+            try:
+                for checked in pool.map(_check, paths, chunksize=_BATCH):
+                    yield checked
+                    done += 1
+            finally:
+                pool.shutdown(cancel_futures=True)
+        except (BrokenExecutor, NotImplementedError, OSError):
+            # Some sandboxes allow no processes, and a worker may be killed for its memory.
+            yield from map(self.file, paths[done:])
+
+
+def is_silenced(project: Project, finding: Finding) -> bool:
+    try:
+        return noqa.silences(project.source(finding.path), finding)
+    except FileError:
+        return False
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_survey: Survey  # Set in worker processes only.
+
+
+def _start(survey: Survey, gc_threshold: tuple[int, int, int]) -> None:
+    global _survey
+    _survey = survey
+    gc.set_threshold(*gc_threshold)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+
+
+def _check(path: Path) -> Checked:
+    with limits.room_to_recurse():
+        checked = _survey.file(path)
+    # Edits point at nodes of this process's trees, which mean nothing to the parent.
+    checked.findings = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
+    return checked
