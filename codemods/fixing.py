@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from codemods.analysis.module import Module
 from codemods.analysis.project import Project
-from codemods.edits import Edit, Remove, Replace, Unwrap
+from codemods.edits import Append, Edit, Insert, Wrap
 from codemods.model import FileError, Finding, blamed_on
 from codemods.source import Source
 
@@ -28,7 +29,7 @@ def apply(project: Project, findings: Iterable[Finding]) -> Round:
     """Make the fixes that lie within the project's targets. The project is left as it is."""
     result = Round()
     fixable = (f for f in findings if edits_of(f) and project.targets.issuperset(edits_of(f)))
-    accepted, result.postponed = _without_rivals(fixable)
+    accepted, result.postponed = _without_rivals(project, fixable)
     groups = connected(edits_of(finding) for finding in accepted)
     batches: dict[frozenset[Path], list[Finding]] = defaultdict(list)
     for finding in accepted:
@@ -51,19 +52,45 @@ def connected(sets: Iterable[Collection[Path]]) -> dict[Path, frozenset[Path]]:
     return groups
 
 
-def _without_rivals(findings: Iterable[Finding]) -> tuple[list[Finding], list[Finding]]:
+def _without_rivals(
+    project: Project, findings: Iterable[Finding]
+) -> tuple[list[Finding], list[Finding]]:
     """Split off each fix that would destroy, or be lost in, what an earlier one edits."""
-    claims: dict[ast.AST, Edit] = {}
+    taken: dict[ast.AST, set[Edit]] = defaultdict(set)
+    needed: dict[ast.AST, set[Edit]] = defaultdict(set)
     accepted, postponed = [], []
     for finding in findings:
-        edits = (edit for group in edits_of(finding).values() for edit in group)
-        exclusive = {e.node: e for e in edits if isinstance(e, Remove | Replace | Unwrap)}
-        if all(claims.get(node, edit) == edit for node, edit in exclusive.items()):
-            claims.update(exclusive.items())
-            accepted.append(finding)
-        else:
+        claims = [
+            (edit, *_footprint(project.module(path), edit))
+            for path, edits in edits_of(finding).items()
+            for edit in edits
+        ]
+        own = {edit for edit, _, _ in claims}
+        if any(
+            any(not needed[node] <= own for node in takes)
+            or any(not taken[node] <= own for node in needs)
+            for _, takes, needs in claims
+        ):
             postponed.append(finding)
+            continue
+        accepted.append(finding)
+        for edit, takes, needs in claims:
+            for register, nodes in ((taken, takes), (needed, needs)):
+                for node in nodes:
+                    register[node].add(edit)
     return accepted, postponed
+
+
+def _footprint(module: Module, edit: Edit) -> tuple[list[ast.AST], list[ast.AST]]:
+    """The nodes that an edit does away with or moves, and those that must be there for it."""
+    around = list(module.ancestors(edit.node))
+    if isinstance(edit, Insert):
+        return [], around  # Its place is there even when its statement goes.
+    nodes: list[ast.AST] = [edit.node]
+    if isinstance(edit, Wrap):
+        block = module.block(edit.node)
+        nodes = [*block[block.index(edit.node) : block.index(edit.last) + 1]]
+    return [] if isinstance(edit, Append) else nodes, [*nodes, *around]
 
 
 def _apply_batch(project: Project, batch: list[Finding], result: Round) -> None:

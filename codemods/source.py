@@ -25,6 +25,10 @@ def split_lines(text: str) -> list[str]:
     return _LINE.findall(text)
 
 
+def line_end(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]
+
+
 class Cell(NamedTuple):
     """A place in a notebook."""
 

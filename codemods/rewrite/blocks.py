@@ -43,6 +43,8 @@ class Blocks:
         self.twins, self.edits, self.snippets = twins, edits, snippets
         self.default_indent = default_indent
         self.emptied: set[cst.CSTNode] = set()
+        wraps = [edit for group in edits.values() for edit in group if isinstance(edit, Wrap)]
+        self.wrap_ends: set[ast.AST] = {end for edit in wraps for end in (edit.node, edit.last)}
 
     def leave(self, original: Any, updated: Any) -> Any:
         if isinstance(original, cst.Module | cst.IndentedBlock):
@@ -112,13 +114,33 @@ class Blocks:
         if len(updated.body) == 1:
             yield self._slot(original.body[0], updated)
             return
-        for old, new in zip(original.body, updated.body, strict=True):  # `a; b` becomes two lines.
+        slots = list(self._split(original, updated))
+        kept = [self._small_statement(slot) for slot in slots]
+        has_new_lines = sum(len([*s]) for s in slots) != len(updated.leading_lines) + len(slots)
+        if has_new_lines or not all(kept):
+            yield from slots  # `a; b` becomes two lines.
+            return
+        pairs = zip(kept, updated.body, strict=True)
+        body = [new.with_changes(semicolon=old.semicolon) for new, old in pairs]
+        yield self._slot(original, updated.with_changes(body=body))
+
+    def _split(
+        self, original: cst.SimpleStatementLine, updated: cst.SimpleStatementLine
+    ) -> Iterator[_Slot]:
+        for old, new in zip(original.body, updated.body, strict=True):
             line = cst.SimpleStatementLine([new.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)])
             if old is original.body[0]:
                 line = line.with_changes(leading_lines=updated.leading_lines)
             if old is original.body[-1]:
                 line = line.with_changes(trailing_whitespace=updated.trailing_whitespace)
             yield self._slot(old, line)
+
+    def _small_statement(self, slot: _Slot) -> Any:
+        """What is in a slot, if that can still stand between semicolons."""
+        line = slot.lines[-1] if slot.lines and slot.node not in self.wrap_ends else None
+        if isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1:
+            return line.body[0]
+        return None
 
     def _slot(self, twin: cst.CSTNode, statement: Statement) -> _Slot:
         leading = list(statement.leading_lines)

@@ -41,7 +41,33 @@ CASES = {
         "if x:\n    a = a * (\n        1  # one\n        - b\n    )\n",
     ),
     "one-line suite": ("if x: a *= 2  # c\n", out_of_place, "if x: a = a * 2  # c\n"),
-    "non-ASCII before the edit": ("é = 'ü'; a *= 2\n", out_of_place, "é = 'ü'\na = a * 2\n"),
+    "non-ASCII before the edit": ("é = 'ü'; a *= 2\n", out_of_place, "é = 'ü'; a = a * 2\n"),
+    "semicolons part where they must": (
+        "a(); b()  # c\n",
+        lambda find: [Wrap(find("b()"), find("b()"), "m")],
+        "a()\nwith m:\n    b()  # c\n",
+    ),
+    "code that libcst rejects, beside the edit": (
+        "def f():\n    (x): int = 1\n    a *= 2\n    \\\n    y = 1\n",
+        out_of_place,
+        "def f():\n    (x): int = 1\n    a = a * 2\n    \\\n    y = 1\n",
+    ),
+    "form feeds": (
+        "z()\n\f\n\fdef f():\n    a *= 2\n\fdef g(): ...\n",
+        out_of_place,
+        "z()\n\f\n\fdef f():\n    a = a * 2\n\fdef g(): ...\n",
+    ),
+    "last comment ends in a backslash": ("a *= 2\n# c \\", out_of_place, "a = a * 2\n# c \\"),
+    "code that libcst prints differently, inside a wrap": (
+        "try:\n    a()\nexcept E :\n    pass\n",
+        lambda find: [Wrap(find("try"), find("try"), "m")],
+        "with m:\n    try:\n        a()\n    except E :\n        pass\n",
+    ),
+    "a comment that closes the block above stays there": (
+        "if x:\n    z()\n    # end\na()\n",
+        lambda find: [Wrap(find("a()"), find("a()"), "m")],
+        "if x:\n    z()\n    # end\nwith m:\n    a()\n",
+    ),
     "no final newline": ("b = 1\na *= 2", out_of_place, "b = 1\na = a * 2"),
     "code that libcst prints differently": (
         "try:\n    a *= 2\nexcept E :\n    pass\n",
