@@ -15,7 +15,6 @@ from amp_shim.amp import (
     disable_casts,
     float_function,
     half_function,
-    init,
     initialize,
     load_state_dict,
     master_params,
@@ -23,18 +22,19 @@ from amp_shim.amp import (
     register_float_function,
     register_half_function,
     register_promote_function,
-    reset,
     scale_loss,
     state_dict,
 )
+from amp_shim.amp import init as init
+from amp_shim.amp import reset as reset
 
+# Without `init` and `reset`: a star import would replace a script's `from torch.nn import init`.
 __all__ = [
     "_amp_state",
     "amp",
     "disable_casts",
     "float_function",
     "half_function",
-    "init",
     "initialize",
     "load_state_dict",
     "master_params",
@@ -42,7 +42,6 @@ __all__ = [
     "register_float_function",
     "register_half_function",
     "register_promote_function",
-    "reset",
     "scale_loss",
     "state_dict",
 ]

@@ -56,15 +56,13 @@ def finish(
     overflow = _unscale(stashes, scaler, update=check and not too_early)
     earlier = [s for stash in stashes if stash.unjudged for s in stash.unjudged.scalers]
     involved = list(dict.fromkeys([scaler, *earlier]))
-    if too_early:
-        for stash in stashes:
-            stash.unjudged = Unjudged(overflow, involved)
-    elif check:
+    for stash in stashes:
+        stash.unjudged = Unjudged(overflow, involved) if too_early else None
+    if check and not too_early:
         # The sum does not tell which loss overflowed, so every scale that is in it comes down.
         for other in involved[1:]:
             other.update(overflow)
         for stash in stashes:
-            stash.unjudged = None
             stash.judge(scaler, overflow)
 
 
@@ -100,20 +98,21 @@ def _scale_up(stash: Stash, params: list[Tensor], scale: Tensor) -> None:
     pairs = stash.pairs(params)
     for pair in pairs:
         pair.weight.grad = None
-    if stash.unjudged is None:
-        _set_aside_half_gradients(stash, params)
     if not (grads := _gradients.of(params)):
         return
     if stash.verdict is not None:
         # If the step is lost already, its leftovers must not count against this pass too.
         _gradients.zero_if(grads, stash.verdict)
-    if stash.unjudged is not None and any(s.dynamic for s in stash.unjudged.scalers):
+    if stash.unjudged is None:
+        _set_aside_half_gradients(stash, params)
+        _gradients.multiply(_gradients.of(params), scale)
+        return
+    if any(scaler.dynamic for scaler in stash.unjudged.scalers):
         # An overflow reaches the other ranks through the gradients, and clip_grad_value_ may
         # have erased it from them.
         scale = scale.masked_fill(stash.unjudged.overflow.to(scale.device), math.nan)
     _gradients.multiply(grads, scale)
-    if stash.unjudged is not None:
-        _masters.move_to_weights(pairs)
+    _masters.move_to_weights(pairs)
 
 
 def _set_aside_half_gradients(stash: Stash, params: list[Tensor]) -> None:

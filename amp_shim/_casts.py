@@ -6,23 +6,26 @@ reason the cache is off: nothing would empty it when the weights change.
 """
 
 import contextlib
-import functools
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from amp_shim import _torch
-from amp_shim._policy import LOW_PRECISION
 
 # The autocast dtype for each device type that is cast. Replaced, never changed in place, so that
 # a thread can tell by identity whether it is up to date.
 _dtypes: dict[str, torch.dtype] = {}
+_followers: weakref.WeakKeyDictionary[threading.Thread, dict[str, torch.dtype]] = (
+    weakref.WeakKeyDictionary()
+)
 _undo = contextlib.ExitStack()
 
 
@@ -39,7 +42,6 @@ _thread = _Thread()
 
 def enable(device_types: Iterable[str], dtype: torch.dtype) -> None:
     """Cast on these device types from now on, in every thread."""
-    global _dtypes
     added = dict.fromkeys(device_types, dtype)
     if any(torch.is_autocast_enabled(device) for device in added.keys() - _dtypes.keys()):
         warnings.warn(
@@ -47,25 +49,18 @@ def enable(device_types: Iterable[str], dtype: torch.dtype) -> None:
             "that block ends. Initialize it outside.",
             stacklevel=4,
         )
-    if not _dtypes:
-        _follow_in_new_threads()
-        _keep_backward_uncast()
-        _recast_custom_backward()
-        _allow_binary_cross_entropy()
-    _dtypes = {**_dtypes, **added}
-    follow()
+    if not added.items() <= _dtypes.items():
+        _switch({**_dtypes, **added})
 
 
 def disable() -> None:
     """Undo ``enable``."""
-    global _dtypes
-    _dtypes = {}
-    _undo.close()
-    follow()
+    _switch({})
 
 
-def enabled() -> bool:
-    return bool(_dtypes)
+def device_types() -> Collection[str]:
+    """Where casts were enabled, whether or not this thread has them off at the moment."""
+    return _dtypes.keys()
 
 
 def active() -> dict[str, torch.dtype]:
@@ -85,26 +80,38 @@ def disable_casts() -> Iterator[None]:
 
 
 class Only:
-    """Within the block, cast on these device types and on no other. Cheaper than autocast."""
+    """Within the block, cast only as given: by default not at all. Cheaper than autocast."""
 
-    def __init__(self, device_types: Iterable[str] = ()) -> None:
-        self._device_types = device_types
+    def __init__(self, casts: Mapping[str, torch.dtype] = MappingProxyType({})) -> None:
+        self._casts = casts
 
     def __enter__(self) -> None:
-        self._before = {device: torch.is_autocast_enabled(device) for device in _dtypes}
-        for device in self._before:
-            torch.set_autocast_enabled(device, device in self._device_types)
+        self._cached = torch.is_autocast_cache_enabled()
+        self._before = [
+            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in _dtypes
+        ]
+        # Autograd's GPU threads inherit the on/off switch, but have a cache setting of their own.
+        if self._casts:
+            torch.set_autocast_cache_enabled(False)
+        for device, _, dtype in self._before:
+            torch.set_autocast_enabled(device, device in self._casts)
+            torch.set_autocast_dtype(device, self._casts.get(device, dtype))
 
     def __exit__(self, *exception: object) -> None:
-        for device, was_enabled in self._before.items():
-            torch.set_autocast_enabled(device, was_enabled)
+        torch.set_autocast_cache_enabled(self._cached)
+        for device, enabled, dtype in self._before:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
 
 
 def follow() -> None:
     """Bring this thread's autocast settings up to date, once for each ``enable`` or ``disable``."""
     if torch.compiler.is_compiling() or _thread.following is _dtypes:
         return
-    _thread.following = _dtypes
+    if _torch.in_backward():  # Autograd's own threads take their settings from the caller.
+        return
+    _thread.following = _followers[threading.current_thread()] = _dtypes
     undo = _thread.undo
     undo.close()
     for device, dtype in _dtypes.items():
@@ -114,6 +121,39 @@ def follow() -> None:
         torch.set_autocast_enabled(device, True)
         torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_cache_enabled(False)
+
+
+def _switch(dtypes: dict[str, torch.dtype]) -> None:
+    global _dtypes
+    _dtypes = dtypes
+    _undo.close()
+    follow()
+    if dtypes:
+        _follow_in_new_threads()
+    _follow_in_running_threads()
+
+
+def _follow_in_running_threads() -> None:
+    """Catch up with each thread that is already running when it next calls a module.
+
+    The hook is global, because one on the model would end up in its pickle and keep it from being
+    scripted. It slows every module call a little, so it lasts only while a thread needs it.
+    """
+
+    def is_behind(thread: threading.Thread) -> bool:
+        return thread.is_alive() and _followers.get(thread, {}) != _dtypes
+
+    def before_forward(module: object, args: object) -> None:
+        if not torch.compiler.is_compiling():
+            follow()
+            if not any(map(is_behind, threads)):
+                hook.remove()
+
+    # A daemon with a class of its own is a library's service, such as tqdm's monitor.
+    threads = [t for t in threading.enumerate() if not t.daemon or type(t) is threading.Thread]
+    if any(map(is_behind, threads)):
+        hook = register_module_forward_pre_hook(before_forward)
+        _undo.callback(hook.remove)
 
 
 def _follow_in_new_threads() -> None:
@@ -134,79 +174,11 @@ def _follow_in_new_threads() -> None:
     _undo.callback(restore)
 
 
-def _pause_after_fork() -> None:
-    """A forked data loader preprocesses in float32. Calling a model there resumes the casts."""
-    _thread.undo.close()
-    _thread.following = None
+def _stop_after_fork() -> None:
+    """A forked data loader must not preprocess in half precision. CUDA does not survive a fork."""
+    if "cpu" in _dtypes:
+        _switch({})
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pause_after_fork)
-
-
-def _keep_backward_uncast() -> None:
-    """Under autocast, the backward of a float32 op would run in float16 and overflow."""
-
-    def uncast(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(run_backward)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with Only():
-                return run_backward(*args, **kwargs)
-
-        return wrapper
-
-    for module, name in _torch.BACKWARD_ENGINE:
-        _undo.callback(replace(module, name, uncast(getattr(module, name))))
-
-
-def _recast_custom_backward() -> None:
-    """Run a Function's backward with the casts of its forward, like ``torch.amp.custom_bwd``.
-
-    Functions written for apex multiply float16 gradients by float32 weights and expect a cast.
-    """
-    apply: Callable[..., Any] = _torch.FunctionNode.apply
-
-    def remember(node: Any) -> None:
-        if not _torch.is_torch_function(node):
-            node._amp_shim_casts = [d for d in _dtypes if torch.is_autocast_enabled(d)]
-
-    @functools.wraps(apply)
-    def apply_with_casts(node: Any, *args: Any) -> Any:
-        if not hasattr(node, "_amp_shim_casts"):
-            return apply(node, *args)
-        with Only(node._amp_shim_casts):
-            return apply(node, *args)
-
-    _undo.callback(replace(_torch.FunctionNode, "__init__", remember))
-    _undo.callback(replace(_torch.FunctionNode, "apply", apply_with_casts))
-
-
-def _allow_binary_cross_entropy() -> None:
-    """CUDA autocast refuses this loss outright. apex ran it, if its inputs were float32."""
-
-    def widen(value: Any) -> Any:
-        narrow = isinstance(value, Tensor) and value.dtype in LOW_PRECISION
-        return value.float() if narrow else value
-
-    def in_float32(*args: Any) -> Any:
-        torch.set_autocast_enabled("cuda", False)
-        try:
-            return torch.ops.aten.binary_cross_entropy(*map(widen, args))
-        finally:
-            torch.set_autocast_enabled("cuda", True)
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        library.impl("binary_cross_entropy", in_float32, "AutocastCUDA")
-    _undo.callback(_torch.destroy_library, library)
-
-
-def replace(owner: Any, name: str, value: object) -> Callable[[], None]:
-    """Set an attribute, and return the function that puts things back."""
-    if name in vars(owner):
-        undo = functools.partial(setattr, owner, name, vars(owner)[name])
-    else:
-        undo = functools.partial(delattr, owner, name)
-    setattr(owner, name, value)
-    return undo
+    os.register_at_fork(after_in_child=_stop_after_fork)

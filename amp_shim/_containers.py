@@ -22,12 +22,13 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _map_values(function: Callable[[Any], Any], mapping: Mapping[Any, Any]) -> Any:
-    changed = {key: new for key, old in mapping.items() if (new := function(old)) is not old}
+    mapped = {key: function(value) for key, value in mapping.items()}
+    changed = {key: value for key, value in mapped.items() if value is not mapping[key]}
     if not changed:
         return mapping
     # A shallow copy of any other mapping could share its storage with the caller's.
     if type(mapping) is dict or not isinstance(mapping, (dict, UserDict)):
-        return {**mapping, **changed}
+        return mapped
     result = copy.copy(mapping)
     # Not update(), which the output classes of Hugging Face models forbid.
     for key, new in changed.items():

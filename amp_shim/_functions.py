@@ -12,6 +12,7 @@ from torch import Tensor
 
 from amp_shim import _casts
 from amp_shim._containers import map_items
+from amp_shim._patches import replace
 from amp_shim._state import _amp_state
 
 P = ParamSpec("P")
@@ -70,7 +71,7 @@ def wrap_registered() -> None:
             inspect.getattr_static(owner, name), (staticmethod, classmethod)
         ):
             wrapped = staticmethod(wrapped)
-        _undo.callback(_casts.replace(owner, name, wrapped))
+        _undo.callback(replace(owner, name, wrapped))
     _registered.clear()
 
 
@@ -82,7 +83,7 @@ def forget_registered() -> None:
 def _register(owner: object, name: str, rule: Rule) -> None:
     if not hasattr(owner, name):
         raise ValueError(f"No function named {name} in module {owner}.")
-    if _casts.enabled():
+    if _casts.device_types():
         warnings.warn(
             f"register_{rule}_function has no effect on {name} until the next amp.initialize. "
             "Call it before amp.initialize.",

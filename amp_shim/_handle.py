@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from amp_shim import _casts, _functions
+from amp_shim import _casts, _functions, _patches
 from amp_shim._state import _amp_state
 
 _REMOVED = (
@@ -47,16 +47,22 @@ class Handle:
 
     def _deactivate(self) -> None:
         if self._enabled:
-            _casts.disable()
-            _functions.forget_registered()
+            deactivate()
 
 
 def activate(device_types: Iterable[str], dtype: torch.dtype, verbose: bool) -> Handle:
     """Turn the O1 casts on."""
     _casts.enable(device_types, dtype)
+    _patches.install()
     _functions.wrap_registered()
     _amp_state.handle = Handle(enabled=True, verbose=verbose)
     return _amp_state.handle
+
+
+def deactivate() -> None:
+    _functions.forget_registered()
+    _patches.uninstall()
+    _casts.disable()
 
 
 def default_device_type() -> str:

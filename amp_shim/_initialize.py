@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_shim import _casts, _distributed, _functions, _handle, _model, _optimizer, _policy
+from amp_shim import _casts, _distributed, _handle, _model, _optimizer, _policy
 from amp_shim._policy import Policy
 from amp_shim._scaler import LossScaler
 from amp_shim._stall import StallWatch
@@ -90,9 +90,7 @@ def initialize(
     _distributed.watch(model_list)
     if policy.patch_torch_functions:
         _handle.activate(_device_types(model_list), dtype, verbose=verbosity == 2)
-        for model in model_list:
-            _model.reach_running_threads(model)
-    elif _casts.enabled():
+    elif _casts.device_types():
         warnings.warn(
             f"The O1 casts of an earlier amp.initialize stay on at {opt_level}, as in apex. "
             "Call amp.reset() first to turn them off.",
@@ -106,8 +104,7 @@ def reset() -> None:
 
     Models and optimizers stay as ``initialize`` left them. apex had no such function.
     """
-    _casts.disable()
-    _functions.forget_registered()
+    _handle.deactivate()
     _distributed.unwatch()
     _amp_state.clear()
 
@@ -131,8 +128,7 @@ def _convert(
     for model in models:
         if dtype is not None:
             _model.cast_weights(model, dtype, bool(policy.keep_batchnorm_fp32))
-        if dtype is not None or outputs is not None:
-            _model.CastForward(model, dtype, outputs or torch.float32).install()
+        _model.cast_forward(model, dtype, outputs)
     for optimizer in optimizers:
         inner = _optimizer.attach(optimizer, bool(policy.master_weights), originals).optimizer
         if dtype is not None and inner.state:

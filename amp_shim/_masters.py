@@ -1,8 +1,9 @@
 """O2: float32 master copies, which the optimizer updates in place of half-precision weights."""
 
 import dataclasses
+import itertools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -41,25 +42,31 @@ class Masters:
         pair = self.pairs.get(id(param))
         return param if pair is None else pair.weight
 
-    def swap_in(self, originals: Mapping[int, Tensor] | None = None) -> None:
+    def swap_in(self, originals: dict[int, Tensor] | None = None) -> None:
         """Replace each trainable half-precision weight in ``param_groups`` with its master.
 
-        ``originals`` holds, by id, the values that weights had before they were rounded.
+        ``originals`` holds, by id, the values of weights that have just been rounded. Those
+        weights get new masters, and their entries are used up.
         """
+        places = [
+            (group["params"], index)
+            for group in self._optimizer.param_groups
+            for index, param in enumerate(group["params"])
+            if param.dtype in LOW_PRECISION and param.requires_grad
+        ]
+        if not places:
+            return
+        if (edited := self.edited()) is not None:
+            self.take_edits(edited.tolist())
         state = self._optimizer.state
-        for group in self._optimizer.param_groups:
-            params = group["params"]
-            for index, weight in enumerate(params):
-                if weight.dtype not in LOW_PRECISION or not weight.requires_grad:
-                    continue
-                if (pair := _pairs.get(id(weight))) is None:
-                    values = (originals or {}).get(id(weight), weight.detach())
-                    master = nn.Parameter(values.to(torch.float32, copy=True))
-                    pair = _pairs[id(weight)] = Pair(weight, master)
-                params[index] = pair.master
-                self.pairs[id(pair.master)] = pair
-                if weight in state:
-                    state[pair.master] = state.pop(weight)
+        for params, index in places:
+            pair = _pair_for(params[index], originals or {})
+            params[index] = pair.master
+            self.pairs[id(pair.master)] = pair
+            if pair.weight in state:
+                state[pair.master] = state.pop(pair.weight)
+        if self._in_use:
+            self._remember_weights()
 
     # --- Values ---
 
@@ -73,34 +80,38 @@ class Masters:
             # DDP broadcasts the rounded weights only, so they are all that ranks agree on.
             for pair in self.pairs.values():
                 pair.master.copy_(pair.weight)
-        self.take_edits()
+        self.take_edits([True] * len(self.pairs))
 
     def edited(self) -> Tensor | None:
-        """Whether the script has written to the weights since they last matched the masters.
+        """For each weight, whether the script has written to it since it matched its master.
 
         Comparing weights with masters cannot tell which side was written, and scripts write to
         both. Version counters miss writes through ``.data``, so the norms are compared too.
         """
         if self._norms is None:
             return None
-        if self._versions != _torch.versions(self._weights()):
-            return torch.ones((), dtype=torch.bool, device=self._norms.device)
-        return self._current_norms().ne(self._norms).any()
+        edited = self._current_norms().ne(self._norms)
+        for index, version in enumerate(_torch.versions(self._weights())):
+            if version != self._versions[index]:
+                edited[index].fill_(True)
+        return edited
 
     @torch.no_grad()
-    def take_edits(self) -> None:
-        """Adopt the weights' values. A master that rounds to its weight keeps its precision."""
-        for pair in self.pairs.values():
-            weight, master = pair.weight, pair.master
-            master.copy_(master.where(master.to(weight.dtype) == weight, weight))
-        self._remember_weights()
+    def take_edits(self, edited: Sequence[int]) -> None:
+        """Adopt these weights' values. A master that rounds to its weight keeps its precision."""
+        if any(edited):
+            for pair in itertools.compress(self.pairs.values(), edited):
+                weight, master = pair.weight, pair.master
+                master.copy_(master.where(master.to(weight.dtype) == weight, weight))
+            self._remember_weights()
 
     def refresh(self) -> None:
         """Make the masters fit to be read. Between backward and step this never syncs."""
         self.begin_use()
         self.drop_cleared_gradients()
-        if not any(pair.awaited_by for pair in self.pairs.values()) and self.edited():
-            self.take_edits()
+        mid_step = any(pair.awaited_by for pair in self.pairs.values())
+        if not mid_step and (edited := self.edited()) is not None:
+            self.take_edits(edited.tolist())
 
     @torch.no_grad()
     def copy_to_model(self) -> None:
@@ -152,6 +163,14 @@ class Masters:
                 pair.weight.grad = None
             elif pair.weight.grad is not None:
                 pair.weight.grad.detach().zero_()
+
+
+def _pair_for(weight: Tensor, originals: dict[int, Tensor]) -> Pair:
+    if id(weight) not in originals and (shared := _pairs.get(id(weight))) is not None:
+        return shared
+    values = originals.pop(id(weight), weight.detach())
+    pair = _pairs[id(weight)] = Pair(weight, nn.Parameter(values.to(torch.float32, copy=True)))
+    return pair
 
 
 @torch.no_grad()

@@ -1,19 +1,19 @@
 """What ``initialize`` does to a model.
 
-A pickled model refers to ``CastForward``, ``widen_state_dict`` and ``follow_casts`` by name. They
-must stay importable from here, and ``CastForward`` must keep its attributes.
+A pickled model refers to ``CastForward`` and ``widen_state_dict`` by name. They must stay
+importable from here, and ``CastForward`` must keep its attributes.
 """
 
+import copy
 import inspect
 import itertools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amp_shim import _casts, _torch
+from amp_shim import _torch
 from amp_shim._containers import map_items
 from amp_shim._policy import LOW_PRECISION
 
@@ -44,14 +44,12 @@ def widen_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
             state[key] = value.float()
 
 
-def reach_running_threads(model: nn.Module) -> None:
-    """Let the O1 casts reach a thread that is older than they are, when it calls ``model``."""
-    if not isinstance(model, torch.jit.ScriptModule):  # These take no hooks.
-        _torch.ensure_forward_pre_hook(model, follow_casts)
-
-
-def follow_casts(module: nn.Module, args: object) -> None:
-    _casts.follow()
+def cast_forward(model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype | None) -> None:
+    """Cast what ``model.forward`` takes and returns, in place of any earlier such casts."""
+    if isinstance(earlier := vars(model).get("forward"), CastForward):
+        earlier.uninstall()
+    if inputs is not None or outputs is not None:
+        CastForward(model, inputs, outputs or torch.float32).install()
 
 
 class CastForward:
@@ -62,35 +60,42 @@ class CastForward:
     """
 
     def __init__(self, model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype) -> None:
-        forward = model.forward
         self.model = model
-        self.forward: Callable[..., Any] = (
-            forward.forward if isinstance(forward, CastForward) else forward
-        )
         self.inputs = inputs
         self.outputs = outputs
-
-    def install(self) -> None:
-        vars(self.model).update({"forward": self, _torch.REPLICATE: self.replicate})
+        # Set if the instance has a `forward` of its own, as scripted and compiled modules do.
+        self.shadowed: Callable[..., Any] | None = (
+            model.forward
+            if isinstance(model, torch.jit.ScriptModule)
+            else vars(model).get("forward")
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.inputs is not None:
             args, kwargs = _cast(args, self.inputs), _cast(kwargs, self.inputs)
-        return _cast(self.forward(*args, **kwargs), self.outputs)
+        if self.shadowed is None:
+            return _cast(type(self.model).forward(self.model, *args, **kwargs), self.outputs)
+        return _cast(self.shadowed(*args, **kwargs), self.outputs)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Trainers read this to learn which columns of a batch the model takes."""
-        return inspect.signature(self.forward)
+        return inspect.signature(self.shadowed or type(self.model).forward.__get__(self.model))
+
+    def install(self) -> None:
+        vars(self.model).update({"forward": self, _torch.REPLICATE: self.replicate})
+
+    def uninstall(self) -> None:
+        del vars(self.model)["forward"], vars(self.model)[_torch.REPLICATE]
+        if self.shadowed is not None:
+            vars(self.model)["forward"] = self.shadowed
 
     def replicate(self) -> nn.Module:
         """Make a DataParallel replica whose ``forward`` runs the replica, not the original."""
         replica: nn.Module = getattr(type(self.model), _torch.REPLICATE)(self.model)
-        forward = self.forward
-        if inspect.ismethod(forward) and forward.__self__ is self.model:
-            forward = types.MethodType(forward.__func__, replica)
-        vars(replica)["forward"] = forward
-        CastForward(replica, self.inputs, self.outputs).install()
+        twin = copy.copy(self)
+        twin.model = replica
+        twin.install()
         return replica
 
 

@@ -6,7 +6,7 @@ pickles, and it does not matter whether an LR scheduler wraps ``step`` before or
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -45,7 +45,7 @@ def find_stash(optimizer: object) -> Stash | None:
 
 
 def attach(
-    optimizer: Any, master_weights: bool, originals: Mapping[int, Tensor] | None = None
+    optimizer: Any, master_weights: bool, originals: dict[int, Tensor] | None = None
 ) -> Stash:
     """Put ``optimizer`` under amp's control. See ``Masters.swap_in`` for ``originals``."""
     inner = next(layer for layer in _layers(optimizer) if isinstance(layer, Optimizer))
@@ -95,5 +95,4 @@ def _add_param_group(stash: Stash, add: Callable[..., None], param_group: dict[s
     if any(id(param) in known for param in groups[-1]["params"]):
         groups.pop()
         raise ValueError("some parameters appear in more than one parameter group")
-    stash.masters.refresh()
     stash.masters.swap_in()

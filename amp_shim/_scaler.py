@@ -41,6 +41,10 @@ class LossScaler:
     def __init__(
         self, loss_id: int, loss_scale: LossScale, minimum: float | None, maximum: float
     ) -> None:
+        if not (maximum > 0 and (minimum or 0) >= 0):
+            raise ValueError(
+                f"min_loss_scale and max_loss_scale must be positive, not {minimum} and {maximum}."
+            )
         self.loss_id = loss_id
         self.dynamic = loss_scale == "dynamic"
         self._min_loss_scale = minimum

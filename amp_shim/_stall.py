@@ -57,7 +57,7 @@ class StallWatch:
             f"amp has skipped {PATIENCE} steps in a row, and loss scaler {scaler.loss_id} is down "
             f"to {scaler.loss_scale():g}. {cause}",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
 
     def _check_gradient(self, weight: Tensor, grad: Tensor | None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from amp_shim import _backward, _casts, _torch
 from amp_shim._scaler import LossScaler
@@ -52,18 +53,19 @@ def _prepare(stash: Stash, has_closure: bool) -> LossScaler | None:
             "An earlier backward pass overflowed, so this step must be skipped, and a step with a "
             "closure cannot be. Run every backward pass inside the closure, or none."
         )
-    if edited:
-        masters.take_edits()
+    masters.take_edits(edited)
     stash.verdict = None
     return stash.judges[verdict - 1] if verdict else None
 
 
-def _read(first: torch.Tensor | None, second: torch.Tensor | None) -> tuple[int, int]:
-    """Fetch two scalars, with None as 0. This is the one host sync of a training step."""
-    if first is None or second is None:
-        return 0 if first is None else int(first), 0 if second is None else int(second)
-    one, two = torch.stack([first, second.to(first)]).tolist()
-    return one, two
+def _read(verdict: Tensor | None, edited: Tensor | None) -> tuple[int, list[int]]:
+    """Fetch both in one transfer. This is the one host sync of a training step."""
+    if edited is None:
+        return 0 if verdict is None else int(verdict), []
+    if verdict is None:
+        return 0, edited.tolist()
+    first, *rest = torch.cat([verdict.view(1), edited.to(verdict)]).tolist()
+    return first, rest
 
 
 def _skip(stash: Stash, culprit: LossScaler) -> None:

@@ -55,6 +55,11 @@ def is_torch_function(node: FunctionNode) -> bool:
     return function.__module__.startswith("torch.")
 
 
+def in_backward() -> bool:
+    """Whether autograd is running this thread's code, which no public function tells."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """A view of the stored values. The public ``values()`` refuses uncoalesced tensors."""
     return tensor._values()
@@ -73,13 +78,8 @@ def mark_stepped(optimizer: Any) -> None:
 def ensure_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     """Register ``hook`` unless it is there. The public method is newer than PyTorch 2.4."""
     if hook not in module._state_dict_hooks.values():
-        module._register_state_dict_hook(hook)
-
-
-def ensure_forward_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
-    """Register ``hook`` unless it is there, which no public method tells."""
-    if hook not in module._forward_pre_hooks.values():
-        module.register_forward_pre_hook(hook, prepend=True)
+        # Through the base class, because scripted modules block the method yet run the hooks.
+        nn.Module._register_state_dict_hook(module, hook)
 
 
 def destroy_library(library: torch.library.Library) -> None:
