@@ -1,0 +1,74 @@
+"""CUDA's autocast rules and GradScaler calls, on fake tensors, which need no GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import amp_shim as amp
+
+HALF, FLOAT = torch.float16, torch.float32
+
+
+def fake(*shape, dtype=FLOAT):
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+@pytest.fixture
+def model(monkeypatch):
+    # Otherwise autocast and GradScaler switch themselves off on a machine without a GPU.
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with FakeTensorMode():
+        model = nn.Module()
+        model.weight = nn.Parameter(fake(4, 4))
+        yield model
+
+
+OPS = {
+    "linear": (lambda x, h: F.linear(x, x), HALF),
+    "mm of mixed types": (lambda x, h: torch.mm(h, x), HALF),
+    "einsum": (lambda x, h: torch.einsum("ij,jk->ik", x, x), HALF),
+    "softmax": (lambda x, h: F.softmax(h, 1), FLOAT),
+    "log_softmax": (lambda x, h: F.log_softmax(h, 1), FLOAT),
+    "layer_norm": (lambda x, h: F.layer_norm(h, [4]), FLOAT),
+    "exp": (lambda x, h: h.exp(), FLOAT),
+    "pow": (lambda x, h: h.pow(2), FLOAT),
+    "sum": (lambda x, h: h.sum(), FLOAT),
+    "mse_loss": (lambda x, h: F.mse_loss(h, x), FLOAT),
+    "binary_cross_entropy": (lambda x, h: F.binary_cross_entropy(x, x), FLOAT),
+    "binary_cross_entropy of half": (lambda x, h: F.binary_cross_entropy(h, x, weight=h), FLOAT),
+    "relu": (lambda x, h: h.relu(), HALF),
+    # apex ran these two in float32.
+    "gelu": (lambda x, h: F.gelu(h), HALF),
+    "var": (lambda x, h: h.var(), HALF),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", OPS)
+def test_op_dtype(model, name):
+    op, expected = OPS[name]
+    amp.initialize(model)
+    assert op(fake(4, 4), fake(4, 4, dtype=HALF)).dtype == expected
+
+
+def test_cpu_tensors_are_left_alone(model):
+    amp.initialize(model)
+    cpu = torch.empty(4, 4)
+    assert (cpu @ cpu).dtype == FLOAT
+    assert amp.half_function(lambda a, b: (a.dtype, b.dtype))(cpu, fake(4)) == (FLOAT, HALF)
+
+
+def test_bfloat16_and_disable_casts(model):
+    amp.initialize(model, dtype=torch.bfloat16)
+    with amp.disable_casts():
+        assert torch.mm(fake(4, 4), fake(4, 4)).dtype == FLOAT
+    assert torch.mm(fake(4, 4), fake(4, 4)).dtype == torch.bfloat16
+
+
+def test_reset_restores_the_ban_on_binary_cross_entropy(model):
+    amp.initialize(model)
+    amp.reset()
+    with torch.autocast("cuda"), pytest.raises(RuntimeError, match="unsafe to autocast"):
+        F.binary_cross_entropy(fake(4), fake(4))
