@@ -1,0 +1,73 @@
+"""Merge the two arms of ``if args.fp16:`` where a disabled scaler makes them the same."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from codemods.analysis.syntax import arguments, is_pure
+from codemods.migration.operations import Operations
+from codemods.migration.parameters import is_all_of
+from codemods.migration.training import Backward
+from codemods.migration.uses import member_of_amp
+
+
+@dataclass
+class Merge:
+    branch: ast.If | ast.IfExp
+    #: Whether amp is in the first arm.
+    keeps_body: bool
+    #: Each ``master_params`` call, with the other arm's words for the same parameters.
+    parameters: dict[ast.Call, ast.expr]
+
+
+class Arms:
+    def __init__(
+        self, backwards: Collection[Backward], masters: Mapping[ast.Call, ast.expr], ops: Operations
+    ) -> None:
+        self.backwards = {backward.statement: backward for backward in backwards}
+        self.masters, self.ops = masters, ops
+
+    def merges(self) -> Iterator[Merge]:
+        program = self.ops.program
+        sites: list[ast.AST] = [*self.backwards, *self.masters]
+        around = (outer for site in sites for outer in program.ancestors(site))
+        for branch in dict.fromkeys(n for n in around if isinstance(n, ast.If | ast.IfExp)):
+            arms = [branch.body, branch.orelse]
+            for amp_arm, plain_arm in (arms, arms[::-1]) if is_pure(branch.test) else ():
+                found: dict[ast.Call, ast.expr] = {}
+                if self._alike(amp_arm, plain_arm, found):
+                    yield Merge(branch, amp_arm is branch.body, found)
+                    break
+
+    def _alike(self, amp: object, plain: object, found: dict[ast.Call, ast.expr]) -> bool:
+        if isinstance(amp, ast.With) and amp in self.backwards:
+            backward = self.backwards[amp]
+            twin = backward.twin
+            is_twin = twin is not None and getattr(plain, "value", None) is twin
+            return (
+                bool(twin)
+                and is_twin
+                and self._alike(*(arguments(c) for c in backward.calls), found)
+            )
+        if isinstance(amp, ast.Call) and amp in self.masters and isinstance(plain, ast.expr):
+            found[amp] = plain
+            return is_all_of(plain, self.masters[amp], self.ops)
+        if isinstance(amp, list) and isinstance(plain, list):
+            kept = [item for item in amp if not self._imports_amp(item)]
+            return len(kept) == len(plain) and all(
+                self._alike(*pair, found) for pair in zip(kept, plain, strict=True)
+            )
+        if isinstance(amp, ast.AST):
+            return type(amp) is type(plain) and all(
+                self._alike(value, getattr(plain, name), found)
+                for name, value in ast.iter_fields(amp)
+            )
+        return amp == plain
+
+    def _imports_amp(self, node: object) -> bool:
+        names = node.names if isinstance(node, ast.Import | ast.ImportFrom) else []
+        return bool(names) and all(
+            member_of_amp(self.ops.program.qualified(a)) is not None for a in names
+        )

@@ -1,0 +1,150 @@
+"""Write the ``enabled=`` of a scaler: true in just those runs in which apex would have cast."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from codemods.analysis.calls import Calls
+from codemods.analysis.scopes import Function
+from codemods.analysis.syntax import is_constant, is_pure, last_name
+from codemods.migration.guards import simplified
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.setups import Setup
+
+
+@dataclass(frozen=True)
+class Term:
+    """One condition of several that must all hold."""
+
+    node: ast.expr
+    kind: Literal["true", "false", "level"] = "true"
+    #: GradScaler hands its flag back as it got it, and autocast takes nothing but a bool.
+    is_bool: bool = True
+
+
+def terms_of_setup(setup: Setup, calls: Calls) -> Iterator[Term]:
+    if setup.enabled is not None:
+        yield from terms_of_test(setup.enabled, True, calls, {})
+    if setup.levels == {"O0"}:
+        yield Term(ast.Constant(False))
+    elif (
+        isinstance(level := setup.level, ast.IfExp)
+        and len(setup.levels) == 2
+        and "O0" in setup.levels
+        and all(isinstance(arm, ast.Constant) for arm in (level.body, level.orelse))
+    ):
+        yield from terms_of_test(level.test, is_constant(level.orelse, "O0"), calls, {})
+    elif level is not None and "O0" in setup.levels:
+        yield Term(level, "level")
+
+
+def terms_of_test(
+    test: ast.expr, holds: bool, calls: Calls, answers: Mapping[ast.expr, bool]
+) -> Iterator[Term]:
+    if holds and isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        for value in test.values:
+            yield from terms_of_test(value, True, calls, answers)
+    elif not is_constant(new := simplified(test, answers), holds):
+        yield Term(new, "true" if holds else "false", not holds or _is_bool(test, calls))
+
+
+def _is_bool(node: ast.AST, calls: Calls) -> bool:
+    if isinstance(node, ast.BoolOp):
+        return all(_is_bool(value, calls) for value in node.values)
+    if isinstance(node, ast.Call):
+        return last_name(node) in ("bool", "hasattr", "is_available", "isinstance")
+    if isinstance(node, ast.Name | ast.Attribute):
+        ends = calls.sources(node)
+        if ends == [node]:
+            return isinstance(node, ast.Attribute) and _is_flag(node.attr, calls)
+        return all(not isinstance(end, ast.BoolOp) and _is_bool(end, calls) for end in ends)
+    is_not = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    return is_not or isinstance(node, ast.Compare) or is_constant(node, True, False)
+
+
+def _is_flag(name: str, calls: Calls) -> bool:
+    """Whether only argparse sets this attribute, and only ever to a bool."""
+    program = calls.program
+    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
+    options = [
+        {keyword.arg: keyword.value for keyword in call.keywords}
+        for module in {*program.mentioning(spellings[0]), *program.mentioning(spellings[1])}
+        for call in module.nodes(ast.Call)
+        if last_name(call) == "add_argument" and any(is_constant(a, *spellings) for a in call.args)
+    ]
+    stores = (a for a in program.attributes(name) if isinstance(a.ctx, ast.Store))
+    return (
+        bool(options)
+        and all(is_constant(o.get("action"), "store_true", "store_false") for o in options)
+        and all(is_constant(o.get("default", ast.Constant(False)), True, False) for o in options)
+        and all(is_constant(calls.assigned(store), True, False) for store in stores)
+    )
+
+
+def in_caller(term: Term, function: Function, call: ast.Call, calls: Calls) -> Term:
+    """The same condition in the words of one caller."""
+    program = calls.program
+    scope = program.module(function).index.opened[function]
+    stored = {
+        n.attr
+        for n in ast.walk(function)
+        if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)
+    }
+    passed: dict[int, ast.AST] = {}
+    for node in ast.walk(term.node):
+        is_known = not (isinstance(node, ast.Attribute) and node.attr in stored)
+        if isinstance(node, ast.Name):
+            bindings = scope.bindings.get(node.id, [])
+            first, others = next(iter(bindings), None), bindings[1:]
+            value = calls.passed(first, call) if isinstance(first, ast.arg) and not others else None
+            if (
+                value
+                and is_pure(value)
+                and (isinstance(value, ast.Constant) or program.contains(call, value))
+            ):
+                passed[id(node)] = value
+            else:
+                is_known = first is None and _means_the_same(node.id, function, call, calls)
+        if not is_known:
+            raise Obstacle(
+                call,
+                f"the scaler belongs here, but `{ast.unparse(term.node)}`, which decides whether "
+                f"it is on, is only known inside `{function.name}`",
+                "call `initialize` in the function that keeps the optimizer",
+            )
+    return replace(term, node=copy.deepcopy(term.node, passed))
+
+
+def _means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> bool:
+    program = calls.program
+    bindings = [program.module(node).bindings(name, node) for node in (here, there)]
+    meanings = [{program.qualified(binding) or binding for binding in side} for side in bindings]
+    return meanings[0] == meanings[1]
+
+
+def render(terms: Iterable[Term], quote: str) -> str | None:
+    """The code of the conjunction, or None if it always holds."""
+    values = {ast.dump(value): value for value in map(_expression, terms)}
+    nodes = [value for value in values.values() if not is_constant(value, True)]
+    if any(is_constant(node, False) for node in nodes):
+        return "False"
+    if not nodes:
+        return None
+    text = ast.unparse(ast.BoolOp(ast.And(), nodes) if len(nodes) > 1 else nodes[0])
+    return text if '"' in text or "\\" in text else text.replace("'", quote)
+
+
+def _expression(term: Term) -> ast.expr:
+    node = term.node
+    if isinstance(node, ast.Constant):
+        on = node.value != "O0" if term.kind == "level" else bool(node.value)
+        return ast.Constant(on != (term.kind == "false"))
+    if term.kind == "level":
+        return ast.Compare(node, [ast.NotEq()], [ast.Constant("O0")])
+    if term.kind == "false":
+        return ast.UnaryOp(ast.Not(), node)
+    return node if term.is_bool else ast.Call(ast.Name("bool", ast.Load()), [node], [])

@@ -1,0 +1,201 @@
+"""Make every read of the gradients see them unscaled, as it did under apex."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from codemods.analysis.syntax import (
+    Loop,
+    arguments,
+    calls,
+    is_constant,
+    last_name,
+    position,
+    receiver,
+    root,
+)
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.operations import Operations
+from codemods.migration.proportion import returns_multiple_of_gradients
+from codemods.migration.switch import Switch
+from codemods.migration.timeline import SCALED, Grads, Timeline
+from codemods.migration.training import Unit
+
+_ABOUT_GRADIENTS = re.compile(
+    r"(?i)clip_?(?:grad|by|norm|value)|grad(?:ient)?s?(?:_|\Z)|master_params"
+)
+_NOT_A_READ = re.compile(r"(?:zero|no|enable|requires|retain|set|is)_grad")
+_HOOK = re.compile(r"(?i)hook|callback|fire|trigger|emit|\Aon_|backward")
+_CLIP_NORM = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_norm")
+
+
+@dataclass
+class Reads:
+    timeline: Timeline
+    #: The statements that get an ``unscale_`` before them, with its optimizers.
+    unscales: dict[ast.stmt, Sequence[ast.expr]] = field(default_factory=dict)
+    #: Between two backward passes ``unscale_`` is not allowed, so these are adjusted instead.
+    limits: list[ast.expr] = field(default_factory=list)
+    results: list[ast.Call] = field(default_factory=list)
+
+
+class Gradients:
+    def __init__(self, unit: Unit, units: Sequence[Unit], ops: Operations, switch: Switch) -> None:
+        self.unit, self.units, self.ops, self.switch = unit, units, ops, switch
+        self.calls, self.program = ops.calls, ops.program
+
+    def plan(self) -> Reads:
+        reads = Reads(self._timeline([]))
+        reads.timeline.scaled_steps()
+        for statement in list(reads.timeline.before):
+            read = self._read(statement, reads.timeline)
+            if read is not None and not self._unscale(statement, reads):
+                self._adjust(read, reads)
+        return reads
+
+    def _timeline(self, unscales: Sequence[ast.stmt]) -> Timeline:
+        return Timeline(self.unit, self.units, self.calls, self.switch, unscales)
+
+    def _read(self, statement: ast.stmt, timeline: Timeline) -> ast.expr | None:
+        """What, in this statement, may read gradients while they are scaled."""
+        states = timeline.before[statement]
+        # The walk enters these calls, and comes to their statements by itself.
+        if not states & SCALED or any(
+            call in timeline.known or set(self.calls.targets(call)) & set(timeline.routines)
+            for call in calls(statement)
+        ):
+            return (
+                next(filter(self._reads, self._operands(statement)), None)
+                if states & SCALED
+                else None
+            )
+        if read := self.calls.does(statement, self._reads):
+            return read
+        routine = self.program.routine(statement)
+        steps = [step for step in self.unit.steps if self.program.routine(step) is routine]
+        is_before_step = not steps or any(position(statement) < position(step) for step in steps)
+        if Grads.FRESH in states and is_before_step and not self._precedes_backward(statement):
+            return next(filter(self._may_read, calls(statement)), None)
+        return None
+
+    def _operands(self, statement: ast.stmt) -> Iterator[ast.expr]:
+        for call in calls(statement):
+            for argument in arguments(call):
+                yield from (node for node in ast.walk(argument) if isinstance(node, ast.expr))
+
+    def _precedes_backward(self, statement: ast.stmt) -> bool:
+        """Between two backward passes, an unknown call is the next forward pass."""
+        return any(
+            self.program.routine(backward.statement) is self.program.routine(statement)
+            and position(statement) < position(backward.statement)
+            for backward in self.unit.backwards
+        ) and not any(_HOOK.search(last_name(call)) for call in calls(statement))
+
+    def _reads(self, node: ast.expr) -> bool:
+        name = last_name(node)
+        if isinstance(node, ast.Attribute):
+            return name in ("grad", "_grad") and not is_constant(self.calls.assigned(node), None)
+        if not isinstance(node, ast.Call) or self.calls.targets(node):
+            return False
+        is_autograd = self.program.qualified(node.func).startswith("torch.autograd")
+        return bool(_ABOUT_GRADIENTS.search(name)) and not (_NOT_A_READ.match(name) or is_autograd)
+
+    def _may_read(self, call: ast.Call) -> bool:
+        """A call that we cannot see into, and that has a way to the gradients."""
+        if self.calls.targets(call):
+            return bool(
+                self.calls.find(call, lambda n: isinstance(n, ast.Call) and self._is_blind(n))
+            )
+        return self._is_blind(call)
+
+    def _is_blind(self, call: ast.Call) -> bool:
+        if self.calls.targets(call) or self.program.qualified(call.func).startswith("builtins."):
+            return False
+        holders = self.ops.models.holders.keys() | self.unit.holders
+        return bool(
+            (self.ops.is_opaque(call) and not self.ops.is_forward(call))
+            or (_HOOK.search(last_name(call)) and last_name(call) != "backward")
+            or any(
+                node in holders
+                or self.program.instance_of(node)
+                or last_name(node).endswith("parameters")
+                for node in arguments(call)
+            )
+        )
+
+    def _unscale(self, statement: ast.stmt, reads: Reads) -> bool:
+        """Try beside the step first: there one ``unscale_`` serves every branch that reads."""
+        outward = [statement, *self.program.ancestors(statement)]
+        places = [
+            node for node in outward if isinstance(node, ast.stmt) and not self._is_elif(node)
+        ]
+        steps = {self.program.statement(step) for step in self.unit.steps}
+        for place in sorted(places, key=lambda s: steps.isdisjoint(self.program.block(s))):
+            try:
+                timeline = self._timeline([*reads.unscales, place])
+                timeline.scaled_steps()
+            except Obstacle:
+                continue
+            if not timeline.before[statement] & SCALED:
+                reads.timeline = timeline
+                reads.unscales[place] = self._optimizers_at(place)
+                return True
+        return False
+
+    def _is_elif(self, statement: ast.stmt) -> bool:
+        return self.program.module(statement).text(statement).startswith("elif")
+
+    def _optimizers_at(self, place: ast.stmt) -> Sequence[ast.expr]:
+        program = self.program
+        routine = program.routine(place)
+        named = [backward.optimizers for backward in self.unit.backwards]
+        if not self.unit.is_joint:
+            named += [[owner] for step in self.unit.steps if (owner := receiver(step))]
+        nearest = sorted(named, key=lambda nodes: abs(nodes[0].lineno - place.lineno))
+        for nodes in nearest:
+            loops = [n for n in program.ancestors(nodes[0]) if isinstance(n, Loop)]
+            is_bound = any(
+                not program.contains(loop, place) and program.contains(loop, binding)
+                for loop in loops
+                for binding in program.definitions(root(nodes[0]))
+            )
+            if program.routine(nodes[0]) is routine and not is_bound:
+                return nodes
+        cls = program.class_of(routine)
+        for nodes in nearest if cls else ():
+            if all(cls and program.instance_of(root(n)) in program.family(cls) for n in nodes):
+                return nodes
+        raise Obstacle(
+            place, "gradients are read where the optimizer is not at hand for `unscale_`"
+        )
+
+    def _adjust(self, read: ast.expr, reads: Reads) -> None:
+        """A norm and its limit both grow with the scale, so they can be corrected for it."""
+        program = self.program
+        call = program.call_around(read) if last_name(read) == "master_params" else read
+        is_delayed = any(backward.is_delayed for backward in self.unit.backwards)
+        states = reads.timeline.before[program.statement(read)]
+        # Cleared gradients give 0 at any scale; unscaled ones must not be corrected twice.
+        is_simple = states <= {*SCALED, Grads.NONE} and not is_delayed and len(self.units) == 1
+        if isinstance(call, ast.Call) and is_simple and self._is_only_read(call):
+            is_used = not isinstance(program.parent(call), ast.Expr)
+            limits = [*call.args[1:2], *(k.value for k in call.keywords if k.arg == "max_norm")]
+            is_clip = program.qualified(call.func).replace(".clip_grad.", ".") in _CLIP_NORM
+            if (is_clip and limits) or returns_multiple_of_gradients(call, self.calls):
+                reads.limits += limits if is_clip else []
+                reads.results += [call] if is_used else []
+                return
+        raise Obstacle(
+            read,
+            "gradients may be read here between backward passes, where GradScaler keeps them scaled",
+            "move this next to the step",
+        )
+
+    def _is_only_read(self, call: ast.Call) -> bool:
+        others = (
+            c for c in calls(self.program.statement(call)) if not self.program.contains(call, c)
+        )
+        return not any(self._reads(c) or self.calls.find(c, self._reads) for c in others)

@@ -1,0 +1,91 @@
+"""Sort the files that use amp into groups that share an ``initialize``.
+
+amp's state is global to a process, so a group is migrated as a whole or not at all.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from codemods.analysis.import_graph import ImportGraph
+from codemods.analysis.project import Project
+from codemods.migration.uses import AmpFile, scan
+from codemods.model import FileError
+
+_MAY_USE_AMP = re.compile(r"apex|amp_shim|amp\.(?<![\w.]amp\.)(?!autocast|GradScaler)|scale_loss")
+
+
+@dataclass(eq=False)
+class Group:
+    files: list[AmpFile]
+    #: Every file that can be in one process with them.
+    paths: set[Path]
+
+
+def find_groups(project: Project) -> list[Group]:
+    """The groups that have a file among the project's targets."""
+    files = _Files(project)
+    wanted = [file for path in sorted(project.targets) if (file := files.get(path))]
+    if not wanted:
+        return []
+    graph = ImportGraph(project)
+    everything = [file for path in project.paths if (file := files.get(path))]
+    groups: list[Group] = []
+    for file in everything:
+        if any(use.member in ("initialize", "init") for use in file.uses):
+            paths = set(graph.program(file.module.path))
+            _join(groups, Group([f for f in everything if f.module.path in paths], paths))
+    for file in everything:
+        if not any(file in group.files for group in groups):
+            _adopt(groups, file, everything, graph)
+    for group in groups:
+        group.files.sort(key=lambda file: file.module.path)
+    return [group for group in groups if any(file in wanted for file in group.files)]
+
+
+class _Files:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.known: dict[Path, AmpFile | None] = {}
+
+    def get(self, path: Path) -> AmpFile | None:
+        if path not in self.known:
+            try:
+                is_candidate = _MAY_USE_AMP.search(self.project.source(path).text)
+                self.known[path] = scan(self.project.module(path)) if is_candidate else None
+            except FileError:
+                self.known[path] = None
+        return self.known[path]
+
+
+def _join(groups: list[Group], new: Group) -> None:
+    for old in [g for g in groups if any(file in g.files for file in new.files if file.uses)]:
+        groups.remove(old)
+        new.files += [file for file in old.files if file not in new.files]
+        new.paths |= old.paths
+    new.files = [file for file in new.files if not any(file in g.files for g in groups)]
+    groups.append(new)
+
+
+def _adopt(
+    groups: list[Group], file: AmpFile, everything: list[AmpFile], graph: ImportGraph
+) -> None:
+    """No import leads to this file, yet a registry may load it. It joins its neighbours."""
+    paths = set(graph.program(file.module.path))
+    home = _package(file.module.path)
+    new = Group([f for f in everything if f.module.path in paths], paths)
+    if any(use.member for use in file.uses):
+        for group in groups:
+            if any(_package(path) == home for path in group.paths):
+                new.files += [f for f in group.files if f not in new.files]
+    _join(groups, new)
+
+
+def _package(path: Path) -> Path:
+    """The top-level package of a file, or its folder."""
+    folder = path.parent
+    while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder

@@ -1,0 +1,118 @@
+"""Collect the edits and notes of one group."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from pathlib import Path
+
+from codemods.analysis.imports import library_name
+from codemods.analysis.program import Program
+from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.syntax import is_pure, last_name, position
+from codemods.edits import Edit, Insert, Remove, Replace, Unwrap
+from codemods.model import Finding, Fix
+
+
+class Patch:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.edits: list[Edit] = []
+        self.notes: list[Finding] = []
+        #: What still needs a person once the edits are made.
+        self.leftovers: list[Finding] = []
+        self._gone: set[ast.AST] = set()
+        self._defined: dict[tuple[Path, str], str] = {}
+        self._imports: dict[tuple[Path, object], Edit] = {}
+
+    def add(self, *edits: Edit) -> None:
+        self.edits += edits
+
+    def remove(self, node: ast.stmt | ast.alias) -> None:
+        self._gone.add(node)
+        self.add(Remove(node))
+        statement = self.program.statement(node)
+        if self._gone.issuperset(getattr(statement, "names", [node])):
+            self._gone.add(statement)
+
+    def is_gone(self, node: ast.AST) -> bool:
+        return any(n in self._gone for n in (node, *self.program.ancestors(node)))
+
+    def is_settled(self, node: ast.AST) -> bool:
+        """Whether an edit already says what becomes of ``node``."""
+        return any(e.node is node and isinstance(e, Remove | Replace | Unwrap) for e in self.edits)
+
+    def note(self, node: ast.AST, message: str) -> None:
+        self.notes.append(self.program.module(node).finding(node, "APEX003", message))
+
+    def unsolved(self, node: ast.AST, message: str) -> None:
+        self.leftovers.append(self.program.module(node).finding(node, "APEX001", message))
+
+    def library(self, library: str, at: ast.AST) -> str:
+        """The name of a library at a place, imported if it has to be."""
+        module = self.program.module(at)
+        name, edits = library_name(module, library, at)
+        for edit in edits:
+            key = module.path, getattr(edit, "code", None)
+            earlier = self._imports.setdefault(key, edit)
+            self._imports[key] = min(earlier, edit, key=lambda edit: position(edit.node))
+        return name
+
+    def define(self, name: str, code: str, at: ast.AST) -> str:
+        """Add a function below the imports of a file. ``code`` has ``{name}`` for its name."""
+        module = self.program.module(at)
+        if (module.path, code) in self._defined:
+            return self._defined[module.path, code]
+        while name in names_in(module.tree, attributes=False):
+            name += "_"
+        self._defined[module.path, code] = name
+        body = module.tree.body
+        stop = next(
+            index
+            for index, statement in enumerate(body)
+            if isinstance(statement, Function | ast.ClassDef) or module.contains(statement, at)
+        )
+        imports = [i for i in range(stop) if isinstance(body[i], ast.Import | ast.ImportFrom)]
+        is_tidy = isinstance(body[stop], Function | ast.ClassDef) or not imports
+        anchor = body[max(stop - 1, 0) if is_tidy else imports[-1]]
+        self.add(Insert(anchor, "\n\n" + code.replace("{name}", name), after=stop > 0))
+        return name
+
+    def finish(self, summary: str) -> Fix:
+        self._drop_empty_blocks()
+        by_path: dict[Path, list[Edit]] = defaultdict(list)
+        for edit in dict.fromkeys([*self._imports.values(), *self.edits]):
+            by_path[self.program.module(edit.node).path].append(edit)
+        return Fix(summary, dict(by_path), sorted(set(self.notes)))
+
+    def _drop_empty_blocks(self) -> None:
+        """An ``if`` or ``try`` goes too when nothing is left inside it."""
+        anchors = {edit.node for edit in self.edits if isinstance(edit, Insert)}
+        pending = [node for node in self._gone if isinstance(node, ast.stmt)]
+        while pending:
+            parent = self.program.parent(pending.pop())
+            if not isinstance(parent, ast.If | ast.Try) or parent in self._gone:
+                continue
+            inside = {*parent.body, *parent.orelse, *getattr(parent, "finalbody", ())}
+            if not inside <= self._gone - anchors:
+                continue
+            if isinstance(parent, ast.If) and not (is_pure(parent.test) or is_probe(parent.test)):
+                continue
+            if not self.is_settled(parent):
+                is_elif = self.program.module(parent).text(parent).startswith("elif")
+                self.add(Remove(parent) if is_elif else Unwrap(parent))
+            self._gone.add(parent)
+            pending.append(parent)
+
+
+def is_probe(node: ast.AST) -> bool:
+    """A call that only asks whether apex is installed, such as ``is_apex_available()``."""
+    name = last_name(node).lower()
+    asks = "apex" in name and any(word in name for word in ("avail", "has_", "installed"))
+    return isinstance(node, ast.Call) and asks and not node.args
+
+
+def names_in(tree: ast.AST, attributes: bool = True) -> set[str]:
+    """Every variable and attribute that is named anywhere in a tree."""
+    nodes = (n for n in ast.walk(tree) if attributes or not isinstance(n, ast.Attribute | ast.Call))
+    return {bound_name(node) or last_name(node) for node in nodes}

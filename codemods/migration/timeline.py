@@ -1,0 +1,245 @@
+"""Walk the program as it would run, knowing only what state one unit's gradients are in.
+
+apex unscales after every backward pass and lets anything happen between that and the step.
+GradScaler allows one order: backward passes, at most one ``unscale_``, the step. This walk shows
+that every path keeps to it, and where gradients are still scaled.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from enum import Enum, auto
+from typing import TypeAlias
+
+from codemods.analysis.calls import Calls
+from codemods.analysis.program import Routine
+from codemods.analysis.scopes import Comprehension, Function
+from codemods.analysis.syntax import Loop, blocks, expressions, is_constant, last_name, receiver
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.switch import Switch
+from codemods.migration.training import Unit
+
+
+class Grads(Enum):
+    NONE = auto()
+    #: Scaled, by a backward pass of this very iteration.
+    FRESH = auto()
+    #: Scaled, and carried over from an earlier iteration.
+    SCALED = auto()
+    UNSCALED = auto()
+    #: Used by a step and not cleared since.
+    STEPPED = auto()
+    #: Cleared before any step used them.
+    DISCARDED = auto()
+    #: From a backward pass that amp never saw.
+    PLAIN = auto()
+    MIXED = auto()
+
+
+States: TypeAlias = frozenset[Grads]
+SCALED: States = frozenset({Grads.FRESH, Grads.SCALED})
+_NOTHING: States = frozenset()
+_CLEAN: States = frozenset({Grads.NONE})
+
+
+class Timeline:
+    """Raises Obstacle if some path breaks the order, given an ``unscale_`` before ``unscales``."""
+
+    def __init__(
+        self,
+        unit: Unit,
+        units: Collection[Unit],
+        calls: Calls,
+        switch: Switch,
+        unscales: Collection[ast.stmt] = (),
+    ) -> None:
+        self.unit, self.calls, self.program, self.switch = unit, calls, calls.program, switch
+        self.unscales = unscales
+        self.foreign = {node for other in units for node in other.holders} - unit.holders
+        self.is_alone = len(units) == 1
+        self.backwards = {call for backward in unit.backwards for call in backward.calls}
+        self.known = {call for other in units for b in other.backwards for call in b.calls}
+        self.setups = {setup.call for setup in unit.setups}
+        #: The states in which each statement is reached, in the order first reached.
+        self.before: dict[ast.stmt, States] = defaultdict(frozenset)
+        self._stack: list[Routine] = []
+        self._exits: dict[type[ast.stmt], States] = defaultdict(frozenset)
+        self._results: dict[tuple[Routine, States], States] = {}
+        self.routines = self._routines()
+        self._run()
+
+    def scaled_steps(self) -> list[ast.Call]:
+        """The steps that follow a scaled backward pass. The others stay as they are."""
+        found = []
+        for step in self.unit.steps:
+            states = self.before.get(self.program.statement(step), _NOTHING)
+            beside_setup = self.program.routine(step) in map(self.program.routine, self.setups)
+            if states and states <= {*SCALED, Grads.UNSCALED}:
+                found.append(step)
+            elif Grads.MIXED in states:
+                raise Obstacle(
+                    step,
+                    "a plain `backward()` adds unscaled gradients before this step",
+                    "put that loss through `scale_loss` too",
+                )
+            elif states - {Grads.PLAIN} and not (beside_setup and states == _CLEAN):
+                raise Obstacle(
+                    step,
+                    "this step may run with no backward pass before it, which GradScaler refuses",
+                    "step under the same condition as the backward pass",
+                )
+        if not found:
+            raise Obstacle(self.unit.steps[0], "no path leads from `scale_loss` to this step")
+        return found
+
+    def _routines(self) -> list[Routine]:
+        """Those that set up, run backward or step, and all that call them."""
+        sites = [*self.setups, *self.unit.steps, *(b.statement for b in self.unit.backwards)]
+        found = list(dict.fromkeys(map(self.program.routine, sites)))
+        for routine in found:
+            if isinstance(routine, Function):
+                callers = dict.fromkeys(map(self.program.routine, self.calls.callers(routine)))
+                found += [caller for caller in callers if caller not in found]
+        return found
+
+    def _run(self) -> None:
+        callbacks = []
+        for routine in self.routines:
+            if isinstance(routine, ast.Module):
+                self._call(routine, _CLEAN)
+            elif not self.calls.callers(routine) or self.calls.is_handed_out(routine):
+                callbacks.append(routine)
+        # Code that we cannot see may call these any number of times, in any order.
+        states, previous = _CLEAN, _NOTHING
+        while states != previous:
+            previous = states
+            states = states.union(*(_aged(self._call(routine, states)) for routine in callbacks))
+
+    def _call(self, routine: Routine, states: States) -> States:
+        if routine in self._stack:
+            return states
+        if (routine, states) not in self._results:
+            outer, self._exits = self._exits, defaultdict(frozenset)
+            self._stack.append(routine)
+            after = self._block(routine.body, states)
+            self._results[routine, states] = after | self._exits[ast.Return]
+            self._stack.pop()
+            self._exits = outer
+        return self._results[routine, states]
+
+    def _block(self, block: Iterable[ast.stmt], states: States) -> States:
+        for statement in block:
+            if states:
+                states = self._statement(statement, states)
+        return states
+
+    def _statement(self, statement: ast.stmt, states: States) -> States:
+        if statement in self.unscales:
+            if not states <= SCALED:
+                raise Obstacle(statement, "`unscale_` would not always follow a backward pass")
+            states = frozenset({Grads.UNSCALED})
+        self.before[statement] |= states
+        states = self._evaluate(statement, states)
+        if isinstance(statement, ast.Return | ast.Break | ast.Continue | ast.Raise):
+            self._exits[type(statement)] |= states
+            return _NOTHING
+        if isinstance(statement, ast.If):
+            truth = self.switch.truth(statement.test)
+            body = self._block(statement.body, _NOTHING if truth is False else states)
+            return body | self._block(statement.orelse, _NOTHING if truth else states)
+        if isinstance(statement, Loop):
+            return self._loop(statement, states)
+        if isinstance(statement, ast.Try):
+            after = self._block(statement.body, states)
+            handled = [self._block(h.body, states | after) for h in statement.handlers]
+            return self._block(
+                statement.finalbody, self._block(statement.orelse, after).union(*handled)
+            )
+        if isinstance(statement, ast.Match):
+            return states.union(*(self._block(block, states) for block in blocks(statement)))
+        return self._block((s for block in blocks(statement) for s in block), states)
+
+    def _loop(self, loop: Loop, states: States) -> States:
+        """A loop is taken to run at least once: no script trains on an empty data set."""
+        outer = {kind: self._exits.pop(kind, _NOTHING) for kind in (ast.Break, ast.Continue)}
+        ends = previous = _NOTHING
+        while states != previous:
+            previous = states
+            ends = self._block(loop.body, states) | self._exits[ast.Continue]
+            states |= _aged(ends)
+        is_endless = isinstance(loop, ast.While) and is_constant(loop.test, True, 1)
+        breaks = self._exits[ast.Break]
+        self._exits.update(outer.items())
+        return self._block(loop.orelse, _NOTHING if is_endless else ends) | breaks
+
+    def _evaluate(self, statement: ast.stmt, states: States) -> States:
+        for node in expressions(statement):
+            states = self._expression(node, states)
+            if isinstance(node, ast.Call) and any(
+                isinstance(outer, Comprehension) for outer in self.program.ancestors(node)
+            ):
+                states |= self._expression(node, states)
+        return states
+
+    def _expression(self, node: ast.expr, states: States) -> States:
+        if self._clears(node):
+            return self._after_clearing(node, states)
+        if not isinstance(node, ast.Call):
+            return states
+        if node in self.setups:
+            return _CLEAN
+        if node in self.backwards:
+            return self._after_backward(node, states)
+        if node in self.unit.steps:
+            is_last = not self.unit.is_joint or node is self.unit.steps[-1]
+            stepped = {s if s is Grads.NONE else Grads.STEPPED for s in states}
+            return frozenset(stepped) if is_last else states
+        if callees := [f for f in self.calls.targets(node) if f in self.routines]:
+            return _NOTHING.union(*(self._call(callee, states) for callee in callees))
+        if self._is_plain_backward(node) or self.calls.find(node, self._is_plain_backward):
+            mixing = {*SCALED, Grads.UNSCALED, Grads.MIXED}
+            states = frozenset(Grads.MIXED if s in mixing else Grads.PLAIN for s in states)
+        return self._after_clearing(node, states) if self.calls.find(node, self._clears) else states
+
+    def _is_plain_backward(self, node: ast.expr) -> bool:
+        is_backward = isinstance(node, ast.Call) and last_name(node) == "backward"
+        return is_backward and node not in self.known and not self.switch.is_off(node)
+
+    def _clears(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Call):
+            owner = receiver(node)
+            if last_name(node) == "zero_grad":
+                return owner not in self.foreign
+            return last_name(node) == "zero_" and "grad" in ast.unparse(node).split(".")
+        return last_name(node) == "grad" and is_constant(self.calls.assigned(node), None)
+
+    def _after_clearing(self, node: ast.expr, states: States) -> States:
+        # With several optimizers, a model's `zero_grad` may leave our gradients alone.
+        owner = receiver(node) if isinstance(node, ast.Call) else None
+        is_ours = (self.is_alone or owner in self.unit.holders) and not self.unit.is_joint
+        changes = dict.fromkeys((Grads.STEPPED, Grads.PLAIN), Grads.NONE)
+        if is_ours:
+            changes |= dict.fromkeys((*SCALED, Grads.MIXED), Grads.DISCARDED)
+        return frozenset(changes.get(state, state) for state in states)
+
+    def _after_backward(self, node: ast.Call, states: States) -> States:
+        if Grads.UNSCALED in states:
+            raise Obstacle(node, "a backward pass may follow `unscale_` with no step between")
+        if Grads.STEPPED in states:
+            raise Obstacle(
+                node,
+                "the gradients of the last step may not have been cleared before this backward pass",
+                "call `zero_grad()` after every step",
+            )
+        if self.unit.is_plural and states & SCALED:
+            raise Obstacle(
+                node, "several optimizers accumulate in turn, so each needs its own scaler"
+            )
+        mixing = (Grads.PLAIN, Grads.MIXED)
+        return frozenset(Grads.MIXED if state in mixing else Grads.FRESH for state in states)
+
+
+def _aged(states: States) -> States:
+    return frozenset(Grads.SCALED if state is Grads.FRESH else state for state in states)

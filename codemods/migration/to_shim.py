@@ -1,0 +1,90 @@
+"""Point a file's imports of apex's amp at the shim."""
+
+from __future__ import annotations
+
+import ast
+
+from codemods.analysis.imports import add_import
+from codemods.analysis.names import import_path, qualified, within
+from codemods.analysis.scopes import bound_name
+from codemods.edits import Insert, Replace
+from codemods.migration import guards
+from codemods.migration.patch import Patch
+from codemods.migration.uses import AmpFile, member_of_amp
+
+# The submodules of apex.amp whose public names the shim has, all in its one module `amp`.
+_FLATTENED = ("apex.amp._amp_state", "apex.amp.amp", "apex.amp.frontend", "apex.amp.handle")
+_PROVIDED = frozenset(
+    """* _amp_state disable_casts float_function half_function init initialize load_state_dict
+    master_params promote_function register_float_function register_half_function
+    register_promote_function scale_loss state_dict""".split()
+)
+
+
+def swap_imports(file: AmpFile, patch: Patch) -> None:
+    module = file.module
+    for alias in file.imports:
+        if within(import_path(module, alias), "apex"):
+            _swap(file, alias, patch)
+    for use in file.uses:
+        _reroute(file, use.node, patch)
+        _check_provided(use.node, use.member, patch)
+    guards.settle(file, guards.probes(file), patch)
+
+
+def _swap(file: AmpFile, alias: ast.alias, patch: Patch) -> None:
+    module = file.module
+    statement = module.statement(alias)
+    code = _shim_import(statement, alias)
+    name = bound_name(alias) or ""
+    is_unused = not any(node.id == name for node in module.nodes(ast.Name))
+    guard = guards.guard_of(file, alias)
+    _check_provided(alias, member_of_amp(import_path(module, alias)) or "", patch)
+    if alias.name == "apex" and is_unused:
+        patch.remove(alias)
+    elif guard and guards.other_imports(file, guard):
+        # Another import of this `try` may fail, and must not take amp with it.
+        patch.add(Insert(guard, code))
+        patch.remove(alias)
+        guards.drop_stand_ins(guard, name, patch)
+    elif len(getattr(statement, "names", ())) == 1:
+        patch.add(Replace(statement, code))
+    else:
+        patch.add(Insert(statement, code))
+        patch.remove(alias)
+    if guard:
+        guards.note_flags(file, guard, patch)
+
+
+def _shim_import(statement: ast.stmt, alias: ast.alias) -> str:
+    name = ast.unparse(alias)
+    if not isinstance(statement, ast.ImportFrom):
+        if alias.asname and alias.name != "apex":
+            return f"import amp_shim as {alias.asname}"
+        return f"import amp_shim as {bound_name(alias)}"
+    if statement.module == "apex":
+        return f"from amp_shim import {'amp' if name == '*' else name}"
+    origin = "apex.amp" if statement.module in _FLATTENED else statement.module or ""
+    return f"from {origin.replace('apex', 'amp_shim', 1)} import {name}"
+
+
+def _reroute(file: AmpFile, node: ast.expr, patch: Patch) -> None:
+    """Give amp an import of its own where it comes from a package that other code still needs."""
+    module = file.module
+    while isinstance(node, ast.Attribute) and qualified(module, node.value) != "apex":
+        node = node.value
+    if qualified(module, node) != "apex.amp":
+        return
+    if isinstance(node, ast.Name):
+        stars = module.index.top.bindings.get("*", [])
+        stays = any(qualified(module, a) == "apex" and a not in file.imports for a in stars)
+        if stays and not module.bindings(node.id, node):
+            patch.add(add_import(module, "from amp_shim import amp", file.uses[0].node))
+    elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+        if not set(module.bindings(node.value.id, node)).issubset(file.imports):
+            patch.add(Replace(node.value, patch.library("amp_shim", node)))
+
+
+def _check_provided(node: ast.AST, member: str, patch: Patch) -> None:
+    if member and member.partition(".")[0] not in _PROVIDED:
+        patch.unsolved(node, f"amp_shim has no `{member}`, which was internal to apex; replace it")

@@ -1,0 +1,128 @@
+"""Find every place where a file imports or uses apex's amp, or the shim in its place."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+
+from codemods.analysis.module import Module
+from codemods.analysis.names import import_path, qualified, resolve, within
+from codemods.analysis.scopes import bound_name
+
+#: What apex holds beside amp.
+OTHER_PARTS = frozenset(
+    """RNN contrib fp16_utils fused_dense install mlp multi_tensor_apply normalization optimizers
+    parallel pyprof reparameterization transformer""".split()
+)
+_STAR_NAMES = frozenset(
+    """amp disable_casts float_function half_function init initialize load_state_dict master_params
+    promote_function register_float_function register_half_function register_promote_function
+    scale_loss state_dict""".split()
+)
+
+
+@dataclass(frozen=True)
+class Use:
+    """An expression that names amp itself (``member`` is empty) or one of its members."""
+
+    node: ast.expr
+    member: str
+
+
+@dataclass(eq=False)
+class AmpFile:
+    module: Module
+    #: The imported names that are there for amp, straight from apex or through another file.
+    imports: list[ast.alias] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    #: Whether amp still comes from apex, and not from the shim.
+    on_apex: bool = False
+
+    @property
+    def first(self) -> ast.AST:
+        return self.module.statement(self.imports[0]) if self.imports else self.uses[0].node
+
+
+def member_of_amp(name: str | None) -> str | None:
+    """``scale_loss`` for ``apex.amp.scale_loss``, empty for amp itself, None for other names."""
+    package, *parts = (name or "").split(".")
+    if package == "amp_shim" and not OTHER_PARTS.intersection(parts[:1]):
+        parts.insert(0, "amp")
+    if package not in ("apex", "amp_shim") or parts[:1] != ["amp"]:
+        return None
+    return ".".join(part for part in parts if part not in ("amp", "frontend", "handle"))
+
+
+def scan(module: Module) -> AmpFile | None:
+    file = AmpFile(module)
+    imported = {
+        alias: name for alias in module.nodes(ast.alias) if (name := _library_behind(module, alias))
+    }
+    bound = {bound_name(alias) for alias in imported} | _modules_of_the_project(module)
+    has_star = "*" in module.index.top.bindings
+    for node in module.nodes(ast.Name):
+        if isinstance(node.ctx, ast.Load) and (
+            node.id in bound or (has_star and node.id in _STAR_NAMES)
+        ):
+            _note_use(file, node)
+    for alias, name in imported.items():
+        if member_of_amp(name) is not None or (name == "apex" and _only_for_amp(file, alias)):
+            file.imports.append(alias)
+        spelled = import_path(module, alias)
+        file.on_apex |= within(spelled, "apex.amp")
+    return file if file.uses or any(imported[a] != "apex" for a in file.imports) else None
+
+
+def other_uses(module: Module, alias: ast.alias) -> list[ast.Name]:
+    """Where the package that ``import apex`` or ``from apex import *`` binds serves other ends."""
+    found = []
+    for node in module.nodes(ast.Name):
+        parent = module.parent(node)
+        if alias.name == "*":
+            if node.id in OTHER_PARTS and not module.bindings(node.id, node):
+                found.append(node)
+        elif isinstance(node.ctx, ast.Load) and alias in module.bindings(node.id, node):
+            is_amp = isinstance(parent, ast.Attribute) and parent.attr == "amp"
+            found += [] if is_amp else [node]
+    return found
+
+
+def _only_for_amp(file: AmpFile, alias: ast.alias) -> bool:
+    is_submodule = alias.name.startswith("apex.") and alias.name != "apex.amp"
+    return not is_submodule and not other_uses(file.module, alias)
+
+
+def _library_behind(module: Module, alias: ast.alias) -> str | None:
+    spelled = import_path(module, alias)
+    if spelled.partition(".")[0] not in ("apex", "amp_shim") and not (
+        "amp" in alias.name or "apex" in alias.name or alias.name in _STAR_NAMES
+    ):
+        return None
+    name = qualified(module, alias)
+    if name == "amp_shim" and alias.asname == "apex":
+        return "apex"  # Bound like the package that it stands in for.
+    return name if within(name, "apex") or within(name, "amp_shim") else None
+
+
+def _modules_of_the_project(module: Module) -> set[str | None]:
+    """Names through which ``compat.amp`` could be reached."""
+    owners = (a.value for a in module.nodes(ast.Attribute) if a.attr in ("amp", "apex"))
+    found: set[str | None] = set()
+    for owner in owners:
+        while isinstance(owner, ast.Attribute):
+            owner = owner.value
+        if isinstance(owner, ast.Name) and resolve(module, owner):
+            found.add(owner.id)
+    return found
+
+
+def _note_use(file: AmpFile, name: ast.Name) -> None:
+    module = file.module
+    node: ast.expr = name
+    while isinstance(parent := module.parent(node), ast.Attribute):
+        node = parent
+    meaning = qualified(module, node)
+    member = member_of_amp(meaning)
+    if member is not None:
+        file.uses.append(Use(node, member))
+        file.on_apex |= within(meaning, "apex")

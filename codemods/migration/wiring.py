@@ -1,0 +1,199 @@
+"""Give a scaler the lifetime of its optimizer, and a way to every place that needs it.
+
+It is a variable beside ``initialize``, an attribute where a class keeps the optimizer, or a
+variable of the caller where ``initialize`` sits in a builder. Other functions get a parameter.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from codemods.analysis.calls import Calls
+from codemods.analysis.program import Routine, methods
+from codemods.analysis.scopes import Function
+from codemods.analysis.syntax import is_pure
+from codemods.edits import Append, Edit, Insert
+from codemods.migration.enabled import Term, in_caller, terms_of_setup, terms_of_test
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.switch import Switch, conditions
+from codemods.migration.training import Unit
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A statement that calls ``initialize``, directly or through a builder."""
+
+    statement: ast.stmt
+    terms: tuple[Term, ...]
+    is_direct: bool = True
+
+
+class Wiring:
+    def __init__(self, unit: Unit, name: str, needs: Sequence[ast.AST], switch: Switch) -> None:
+        self.unit, self.name, self.switch = unit, name, switch
+        self.calls: Calls = switch.calls
+        self.program = switch.program
+        self.edits: list[Edit] = []
+        #: The routines that make the scaler. Those in ``on_self`` make it an attribute.
+        self.homes: dict[Routine, list[Origin]] = defaultdict(list)
+        self.on_self: set[Routine] = set()
+        #: For each home, the nodes in it that lead to a use of the scaler.
+        self.users: dict[Routine, list[ast.AST]] = defaultdict(list)
+        #: The classes whose methods use the attribute.
+        self.classes: list[ast.ClassDef] = []
+        self._given: set[Routine] = set()
+        self._injected: list[ast.ClassDef] = []
+        self._needs = needs
+        self._training = self.above(backward.statement for backward in unit.backwards)
+        for setup in unit.setups:
+            terms = tuple(terms_of_setup(setup, self.calls))
+            self._settle(Origin(self.program.statement(setup.call), terms), [])
+        self.at = {node: self._reach(node) for node in needs}
+
+    def above(self, nodes: Iterable[ast.AST]) -> list[Routine]:
+        """The routines that hold, enclose or call their way to any of the nodes."""
+        found = list(dict.fromkeys(map(self.program.routine, nodes)))
+        for routine in found:
+            if isinstance(routine, Function):
+                outer = [self.program.routine(routine)]
+                outer = outer if isinstance(outer[0], Function) else []
+                outer += map(self.program.routine, self.calls.callers(routine))
+                found += [other for other in dict.fromkeys(outer) if other not in found]
+        return found
+
+    def _settle(self, origin: Origin, through: list[Routine]) -> None:
+        routine = self.program.routine(origin.statement)
+        if self._keeps_on_self(routine):
+            self.on_self.add(routine)
+        elif isinstance(routine, Function) and routine not in [*self._training, *through]:
+            for call in self.calls.callers(routine):
+                self._settle(self._lift(origin, routine, call), [*through, routine])
+            return
+        self.homes[routine].append(origin)
+
+    def _keeps_on_self(self, routine: Routine) -> bool:
+        program = self.program
+        cls = program.class_of(routine)
+        others = (m for node in self._needs for m in self._outward(node) if m is not routine)
+        kin = program.family(cls) if cls else []
+        is_kept = any(
+            isinstance(node, ast.Attribute) and program.instance_of(node.value) in kin
+            for node in self.unit.holders
+        )
+        is_shared = any(program.class_of(method) in kin for method in others)
+        return bool(cls) and (is_shared or (is_kept and routine not in self._training))
+
+    def _lift(self, origin: Origin, function: Function, call: ast.Call) -> Origin:
+        branches = list(conditions(self.program, origin.statement))[::-1]
+        returns = [n for n in ast.walk(function) if isinstance(n, ast.Return)]
+        is_plain = all(is_pure(branch.test) for branch, _ in branches) and not any(
+            node.lineno < origin.statement.lineno for node in returns
+        )
+        is_sure = call not in self.calls.guessed and not list(
+            branch for branch, _ in conditions(self.program, call) if isinstance(branch, ast.IfExp)
+        )
+        if not (is_plain and is_sure):
+            raise Obstacle(
+                origin.statement,
+                f"the scaler belongs in the caller of `{function.name}`, which cannot tell "
+                "whether `initialize` ran",
+                "call `initialize` in the function that keeps the optimizer",
+            )
+        terms = [
+            term
+            for branch, holds in branches
+            for term in terms_of_test(branch.test, holds, self.calls, self.switch.answers)
+        ]
+        lifted = (in_caller(term, function, call, self.calls) for term in (*terms, *origin.terms))
+        return Origin(self.program.statement(call), tuple(lifted), is_direct=False)
+
+    def _outward(self, node: ast.AST) -> Iterator[Routine]:
+        while not isinstance(node, ast.Module):
+            node = self.program.routine(node)
+            yield node
+
+    def _reach(self, node: ast.AST) -> str:
+        """The code that means the scaler at a node."""
+        inner = node
+        for routine in self._outward(node):
+            if routine in self._given:
+                return self.name
+            if routine in self.homes and routine not in self.on_self:
+                self.users[routine].append(inner)
+                return self.name
+            if isinstance(routine, Function) and self._has_attribute(routine):
+                self.users[routine].append(inner)
+                return f"{routine.args.args[0].arg}.{self.name}"
+            inner = routine
+        for routine in self._outward(node):
+            if isinstance(routine, Function) and (self._inject(routine) or self._give(routine)):
+                return self._reach(node)
+        raise Obstacle(
+            node,
+            "the scaler is needed here, but not every way to this line comes from `initialize`",
+            "call `initialize` in this function or in its callers",
+        )
+
+    def _has_attribute(self, method: Function) -> bool:
+        program = self.program
+        cls = program.class_of(method)
+        if cls is None:
+            return False
+        if any(base in self._injected for base in program.lineage(cls)):
+            return True
+        if any(program.class_of(home) in program.family(cls) for home in self.on_self):
+            self.classes.append(cls)
+            return True
+        return False
+
+    def _inject(self, method: Function) -> bool:
+        """A class that is given the optimizer is given the scaler with it."""
+        program = self.program
+        cls = program.class_of(method)
+        for init in methods(program.lineage(cls), "__init__") if cls else ():
+            for statement in init.body:
+                value = statement.value if isinstance(statement, ast.Assign) else None
+                values = value.elts if isinstance(value, ast.Tuple) else [value]
+                held = [v for v in values if isinstance(v, ast.Name) and v in self.unit.holders]
+                owner = program.class_of(init)
+                if held and owner and self._can_give(init):
+                    self._injected.append(owner)
+                    code = f"{init.args.args[0].arg}.{self.name} = {self.name}"
+                    self.edits.append(Insert(statement, code, after=True))
+                    return self._give(init)
+        return False
+
+    def _can_give(self, function: Function) -> bool:
+        callers = self.calls.callers(function)
+        is_seen = bool(callers) and not self.calls.is_handed_out(function)
+        return (
+            is_seen
+            and isinstance(function, ast.FunctionDef)
+            and self.calls.guessed.isdisjoint(callers)
+        )
+
+    def _give(self, function: Function) -> bool:
+        if function in self._given:
+            return True
+        if not (self._can_give(function) and isinstance(function, ast.FunctionDef)):
+            return False
+        self._given.add(function)
+        spec = function.args
+        self.edits.append(Append(function, f"{self.name}=None" if spec.defaults else self.name))
+        count = len([*spec.posonlyargs, *spec.args]) - bool(self.program.class_of(function))
+        for call in self.calls.callers(function):
+            value, targets = self._reach(call), self.calls.targets(call)
+            if not all(map(self._give, targets)):
+                raise Obstacle(
+                    call, "the scaler cannot be passed to every function that this may call"
+                )
+            is_last = not (spec.vararg or spec.kwonlyargs or spec.defaults or call.keywords)
+            is_next = (
+                is_last and len(self.calls.bind(call, function)) == count and len(targets) == 1
+            )
+            is_positional = is_next and self.name == "scaler"
+            self.edits.append(Append(call, value if is_positional else f"{self.name}={value}"))
+        return True
