@@ -1,0 +1,47 @@
+"""The code needs a part of apex that neither torch nor `amp_shim` replaces as it stands.
+
+These are `amp_C`, `apex_C`, `apex.multi_tensor_apply`, `apex.contrib`,
+`apex.transformer` and a few more, and the options that `amp_shim` refuses, such as
+`FusedAdam(master_weights=True)`. The project still depends on apex until they are rewritten.
+
+```python
+from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
+```
+
+The message names the usual replacement where there is one. Arguments and results differ, so there
+is no fix. An import is not reported if the code falls back to something else when it fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from codemods.analysis.apex_parts import catalogue
+from codemods.analysis.apex_parts.guards import groups
+from codemods.analysis.apex_parts.plan import is_settled, plan
+from codemods.analysis.apex_parts.uses import is_amp
+from codemods.analysis.module import Module
+from codemods.model import Finding, Options
+
+CODE = "APEX005"
+TRIGGERS = (catalogue.may_import_part,)
+
+
+def check(module: Module, options: Options) -> Iterator[Finding]:
+    for group in groups(module):
+        if is_settled(group) or group.has_fallback:
+            continue
+        for item in plan(group, options).kept:
+            for gap in item.gaps:
+                if not is_amp(gap):
+                    yield module.finding(item.statement, CODE, _message(gap))
+            if not item.gaps and not item.parts:
+                message = "apex is imported here, and what it is needed for cannot be traced"
+                yield module.finding(item.statement, CODE, message)
+
+
+def _message(gap: str) -> str:
+    state = "has been removed from apex" if catalogue.is_removed(gap) else "still needs apex"
+    advice = catalogue.advice(gap)
+    ending = f"the usual replacement is {advice}" if advice else "amp_shim does not provide it"
+    return f"{gap} {state}; {ending}"

@@ -1,0 +1,79 @@
+"""A float16 tensor is filled with a number that float16 cannot hold.
+
+Under autocast, products and linear layers return float16, whose range ends at 65504. Masking such
+scores with `-1e9` raises `value cannot be converted to type at::Half without overflow`.
+
+```python
+scores = (query @ key.mT).masked_fill(padding, -1e9)
+```
+
+should be
+
+```python
+scores = query @ key.mT
+scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min)
+```
+
+The rule covers `masked_fill`, `index_fill`, `fill_`, `full_like` and `new_full` in a program that
+uses float16 autocast, where the tensor comes from such an operation or is named as scores or
+logits. There is no fix: a sum with the new value may overflow in turn.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis.module import Module
+from codemods.analysis.native.autocast import Reach
+from codemods.analysis.native.conditions import tests
+from codemods.analysis.native.flow import keyword, last_name
+from codemods.analysis.native.halves import is_half, number
+from codemods.model import Finding, Options
+
+CODE = "AMP008"
+# A fill, and either a large literal anywhere or a constant's name as the last argument of a call.
+TRIGGERS = (
+    r"ll(?:(?<=_fill)_?|(?<=\.fill)_|(?<=full)_like|(?<=new_full))\s*\(",
+    r"e(?<=[\d.]e)\+?(?:0?[5-9]|[1-9]\d|(?<=[6-9]e)4|(?<=\.\de)4)"
+    r"|[6-9](?<![\w.].)\d_?\d{3}|\d(?<![\w.].)\d\d_?\d{3}|\d_\d{3}_\d|\*\*\s*(?:[5-9]|\d\d)"
+    r"|E(?<=[\d.]E)\+?\d|fill(?:_?|_like)\s*\((?s:.{0,200}?)[A-Z][A-Z_\d]*\s*,?\s*\)",
+)
+_HALF_MAX = 65504
+#: For each operation, the position of the value in the form that is a method.
+_FILLS = {"masked_fill": 1, "index_fill": 2, "fill": 0, "full_like": 0, "new_full": 1}
+
+
+def check(module: Module, options: Options) -> Iterator[Finding]:
+    reach = Reach(module, half_only=True)
+    for call in module.nodes(ast.Call):
+        tensor, value = _operands(call)
+        size = number(module, value) if value else None
+        if not (tensor and size and abs(size) > _HALF_MAX and is_half(module, tensor)):
+            continue
+        if not _depends_on_precision(module, call) and reach.covers(call):
+            message = (
+                f"{size:g} does not fit float16, so this raises under autocast; use "
+                f"torch.finfo(tensor.dtype).{'min' if size < 0 else 'max'}"
+            )
+            yield module.finding(call, CODE, message)
+
+
+def _operands(call: ast.Call) -> tuple[ast.expr | None, ast.expr | None]:
+    """The tensor whose type counts, and the value."""
+    position = _FILLS.get(last_name(call.func).removesuffix("_"))
+    if position is None or not isinstance(call.func, ast.Attribute) or call.func.attr == "fill":
+        return None, None
+    if keyword(call, "dtype"):
+        return None, None
+    is_function = last_name(call.func.value) == "torch"
+    tensor = keyword(call, "input", 0) if is_function else call.func.value
+    return tensor, keyword(call, "value", position + is_function) or keyword(call, "fill_value")
+
+
+def _depends_on_precision(module: Module, call: ast.Call) -> bool:
+    """A test of ``next(self.parameters()).dtype`` does not count: weights stay float32."""
+    texts = (module.text(test) for test, _ in tests(module, call))
+    pattern = r"dtype|16|[Hh]alf|autocast|(?<![a-z])amp"
+    return any(re.search(pattern, text) and "parameters()" not in text for text in texts)
