@@ -36,7 +36,7 @@ def discover(arguments: Iterable[Path], overrides: Mapping[str, Any]) -> Discove
         excludes = _Excludes(root, overrides.get("exclude", ()), files)
         targets: dict[Settings, list[Path]] = defaultdict(list)
         paths = (file for path in named for file in (walk(path) if path.is_dir() else [path]))
-        for path in _distinct((path for path in paths if not excludes.hold_for(path)), seen):
+        for path in _distinct(paths, excludes, seen):
             nearest = files.above(path.parent)
             targets[nearest[0].settings if nearest else _DEFAULTS].append(path)
         for settings, group in targets.items():
@@ -56,18 +56,19 @@ def _overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     return replace(settings, **{**overrides, "ignore": ignore})
 
 
-def _distinct(paths: Iterable[Path], seen: set[str]) -> list[Path]:
+def _distinct(paths: Iterable[Path], excludes: _Excludes, seen: set[str]) -> list[Path]:
     """One path for each file, and not a link if there is a choice."""
     real_folders: dict[str, str] = {}
     kept = []
-    for is_link, name in sorted((os.path.islink(path), str(path)) for path in paths):
+    wanted = ((os.path.islink(p), str(p), p) for p in paths if not excludes.hold_for(p))
+    for is_link, name, path in sorted(wanted):
         folder, base = os.path.split(name)
         if folder not in real_folders:
             real_folders[folder] = os.path.realpath(folder)
         real = os.path.realpath(name) if is_link else os.path.join(real_folders[folder], base)
-        if real not in seen:
+        if real not in seen and not (is_link and excludes.hold_for(Path(real))):
             seen.add(real)
-            kept.append(Path(name))
+            kept.append(path)
     return kept
 
 

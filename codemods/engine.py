@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -62,8 +62,38 @@ def migrate(
     with limits.room_to_recurse():
         if any(rule.code == MIGRATION for rule in rules):
             run.replace_apex()
-        run.fix_the_rest(pace or Pace())
-    return run.result(as_written)
+        restless = run.fix_the_rest(pace or Pace())
+    result = run.result(as_written)
+    cause = "was left as it is, because a bug in amp-migrate keeps its fixes from coming to an end"
+    tied = (path for group in result.groups if not restless.isdisjoint(group) for path in group)
+    withdraw(result, {path: FileError(path, cause) for path in tied}, project, rules, options)
+    return result
+
+
+def withdraw(
+    result: Result,
+    reasons: Mapping[Path, FileError],
+    project: Project,
+    rules: Sequence[Rule],
+    options: Options,
+) -> None:
+    """Take back the changes to whole groups of files, and all that was said about them."""
+    if not reasons:
+        return
+    for path in reasons:
+        project.update(result.changes.pop(path)[0])
+    undone = [finding for finding in result.fixed if finding.path in reasons]
+    result.fixed = [finding for finding in result.fixed if finding.path not in reasons]
+    void = _subjects_of_notes(undone) - _subjects_of_notes(result.fixed)
+    result.notes = [note for note in result.notes if (note.path, note.code) not in void]
+    result.groups = [group for group in result.groups if group[0] not in reasons]
+    again = check(project.narrowed(reasons), rules, options).remaining
+    result.remaining = sorted([*(f for f in result.remaining if f.path not in reasons), *again])
+    result.errors.update(reasons)
+
+
+def _subjects_of_notes(findings: Iterable[Finding]) -> set[tuple[Path, str]]:
+    return {(note.path, note.code) for f in findings if f.fix for note in f.fix.notes}
 
 
 def _check_all(survey: Survey, pace: Pace) -> dict[Path, Checked]:
@@ -94,10 +124,10 @@ class _Migration:
             try:
                 with blamed_on(self.project.root, MIGRATION):
                     planned = migration.plan(self.project, self.survey.options)
+                    findings = [finding for finding in planned if not self._is_declined(finding)]
             except FileError as error:
                 self.errors.append((self.history.rounds, error))
                 return
-            findings = [finding for finding in planned if not self._is_declined(finding)]
             dated = self.history.date(findings)
             applied = self._apply(findings)
             fixed = set(applied.fixed)
@@ -118,7 +148,8 @@ class _Migration:
             for reported in rule.check(module, self.survey.options)
         )
 
-    def fix_the_rest(self, pace: Pace) -> None:
+    def fix_the_rest(self, pace: Pace) -> set[Path]:
+        """Returns the files that were still changing when the rounds ran out."""
         self.checked = _check_all(self.survey, pace)
         self._recheck(
             p for p, file in self.checked.items() if any(map(_lacks_edits, file.findings))
@@ -126,12 +157,13 @@ class _Migration:
         for _ in range(_MAX_ROUNDS):
             changed = {source.path for source in self._apply(self._open_findings()).sources}
             if not changed:
-                return
+                break
             self._recheck(
                 path
                 for path, file in self.checked.items()
                 if file.findings or not changed.isdisjoint({path, *file.reads})
             )
+        return changed
 
     def _recheck(self, paths: Iterable[Path]) -> None:
         self.checked.update({path: self.survey.file(path) for path in list(paths)})
@@ -143,7 +175,8 @@ class _Migration:
         applied = fixing.apply(self.project, findings)
         for finding, error in applied.failed.items():
             cause = f"the fix for {finding.code} was not made: {error.cause}"
-            self.errors.append((self.history.rounds, FileError(error.path, cause, error.line)))
+            line = error.line or (finding.line if error.path == finding.path else None)
+            self.errors.append((self.history.rounds, FileError(error.path, cause, line)))
         notes = (note for finding in applied.fixed if finding.fix for note in finding.fix.notes)
         self.notes += self.history.date(n for n in notes if not is_silenced(self.project, n))
         self.fixed += self.history.date(applied.fixed)

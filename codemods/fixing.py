@@ -94,7 +94,7 @@ def _footprint(module: Module, edit: Edit) -> tuple[list[ast.AST], list[ast.AST]
 
 
 def _apply_batch(project: Project, batch: list[Finding], result: Round) -> None:
-    """Try the fixes of one group of files together, and halve them until the rest works."""
+    """Try the fixes of one group of files together, and if that fails leave out the faulty."""
     outcome = _attempt(project, batch)
     if isinstance(outcome, FileError):
         result.failed.update(_culprits(project, batch, outcome))
@@ -124,9 +124,11 @@ def _attempt(project: Project, batch: Sequence[Finding]) -> list[Source] | FileE
         for path, group in edits_of(finding).items():
             edits[path] += group
     try:
-        return [_rewritten(project, path, group) for path, group in edits.items() if group]
+        sources = [_rewritten(project, path, group) for path, group in edits.items() if group]
     except FileError as error:
         return error
+    changed = [source for source in sources if source.text != project.source(source.path).text]
+    return FileError(batch[0].path, "it would change nothing") if batch and not changed else changed
 
 
 def _rewritten(project: Project, path: Path, edits: Sequence[Edit]) -> Source:

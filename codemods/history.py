@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from codemods import mentions
 from codemods.analysis.project import Project
 from codemods.model import FileError, Finding
 from codemods.source import Source
@@ -55,11 +56,14 @@ class History:
         return FileError(error.path, error.cause, lines.line(error.line))
 
     def _move(self, finding: Finding, rounds: int, goal: int) -> Finding:
-        lines = self._map(finding.path, rounds, goal)
-        if lines is None:
-            return finding
-        line, column = lines.place(finding.line, finding.column)
-        return replace(finding, line=line, column=column)
+        def moved(path: Path, line: int) -> int:
+            return lines.line(line) if (lines := self._map(path, rounds, goal)) else line
+
+        message = mentions.renumber(finding.message, finding.path, self._versions, moved)
+        line, column = finding.line, finding.column
+        if lines := self._map(finding.path, rounds, goal):
+            line, column = lines.place(line, column)
+        return replace(finding, line=line, column=column, message=message)
 
     def _map(self, path: Path, rounds: int, goal: int) -> LineMap | None:
         """None if the file is the same at both times."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from codemods import discovery, engine, storage
+from codemods import discovery, engine, mentions, storage
 from codemods.analysis.project import Project
 from codemods.config import Settings
 from codemods.model import FALLBACK, MIGRATION, FileError, Finding
 from codemods.outcome import Change, Entry, Kind, Mode, Outcome
-from codemods.source import Source
+from codemods.source import Cell, Source
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ def run(found: discovery.Discovery, mode: Mode, pace: engine.Pace) -> Outcome:
         with storage.signals_held():
             failures = [_write(one.result) for one in runs]
         for one, unwritten in zip(runs, failures, strict=True):
-            _report_as_on_disk(one, unwritten)
+            engine.withdraw(
+                one.result, unwritten, one.project, one.settings.rules, one.settings.options
+            )
     return _outcome(runs, mode, found.errors)
 
 
@@ -78,30 +80,23 @@ def _write(result: engine.Result) -> dict[Path, FileError]:
     return unwritten
 
 
-def _report_as_on_disk(run: _Run, unwritten: Mapping[Path, FileError]) -> None:
-    """Take back what was said about text that never reached the disk."""
-    if not unwritten:
-        return
-    result = run.result
-    for path in unwritten:
-        run.project.update(result.changes.pop(path)[0])
-    again = engine.check(run.project.narrowed(unwritten), run.settings.rules, run.settings.options)
-    undone = [finding for finding in result.fixed if finding.path in unwritten]
-    void = {(n.path, n.code) for finding in undone if finding.fix for n in finding.fix.notes}
-    kept = {(n.path, n.code) for f in set(result.fixed) - set(undone) if f.fix for n in f.fix.notes}
-    result.fixed = [finding for finding in result.fixed if finding.path not in unwritten]
-    result.notes = [note for note in result.notes if (note.path, note.code) not in void - kept]
-    result.remaining = [f for f in result.remaining if f.path not in unwritten] + again.remaining
-    result.errors.update(unwritten)
-
-
 def _entries(run: _Run, mode: Mode) -> Iterator[Entry]:
     result = run.result
 
+    notebooks = [path for path in run.project.targets if path.suffix == ".ipynb"]
+
+    def cell(path: Path, line: int) -> Cell | None:
+        source = _source(run, path, mode) if path.suffix == ".ipynb" else None
+        return source.cell(line) if source else None
+
+    def in_cell(path: Path, line: int) -> str:
+        found = cell(path, line)
+        return f"{found.line} of cell {found.number}" if found else str(line)
+
     def entry(finding: Finding, kind: Kind, message: str) -> Entry:
-        source = _source(run, finding.path, mode)
-        cell = source.cell(finding.line) if source else None
-        return Entry(finding.path, finding.line, finding.column, finding.code, message, kind, cell)
+        path, line = finding.path, finding.line
+        message = mentions.renumber(message, path, notebooks, in_cell)
+        return Entry(path, line, finding.column, finding.code, message, kind, cell(path, line))
 
     for finding in result.fixed:
         assert finding.fix is not None

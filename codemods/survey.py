@@ -106,10 +106,22 @@ _survey: Survey  # Set in worker processes only.
 
 
 def _start(survey: Survey, gc_threshold: tuple[int, int, int]) -> None:
+    import threading
+
     global _survey
     _survey = survey
     gc.set_threshold(*gc_threshold)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """If the parent is killed, a worker would wait for its next task for ever."""
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _check(path: Path) -> Checked:

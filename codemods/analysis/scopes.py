@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias, get_args
+
+from codemods import limits
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension: TypeAlias = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -46,40 +47,37 @@ class Index:
         self.scopes: dict[ast.AST, Scope] = {}
         self.opened: dict[ast.AST, Scope] = {tree: self.top}
         self.by_type: dict[type[ast.AST], list[ast.AST]] = defaultdict(list)
-        # A stack, since generated code nests deeper than Python's recursion limit.
-        stack: list[tuple[ast.AST, Scope]] = [(tree, self.top)]
-        while stack:
-            node, scope = stack.pop()
-            self.scopes[node] = scope
-            self.by_type[type(node)].append(node)
-            self._bind(node, scope)
-            stack.extend(reversed(list(self._children(node, scope))))
+        with limits.room_to_recurse():
+            self._visit(tree, None, self.top)
+        del self.parents[tree]
 
-    def _children(self, node: ast.AST, scope: Scope) -> Iterator[tuple[ast.AST, Scope]]:
-        inner = scope
-        if isinstance(node, _OPENS_SCOPE):
-            inner = self.opened[node] = Scope(node, scope)
-        for child in ast.iter_child_nodes(node):
-            if not isinstance(child, _SHARED):
-                self.parents[child] = node
-                yield child, self._scope_of(child, node, scope, inner)
+    def _visit(self, node: Any, parent: Any, scope: Scope) -> None:
+        """Most of a check is spent here, hence the tests of exact types, commonest first."""
+        kind = type(node)
+        self.parents[node] = parent
+        self.scopes[node] = scope
+        self.by_type[kind].append(node)
+        if kind is ast.Name:
+            if type(node.ctx) is not ast.Load:
+                self._bind(node, node.id, scope)
+        elif kind is ast.Attribute:
+            self._visit(node.value, node, scope)
+        elif kind is ast.Constant:
+            pass
+        elif kind in _SCOPED:
+            self._visit_scoped(node, scope)
+        else:
+            for name in _CHILD_FIELDS[kind]:
+                value = getattr(node, name)
+                if type(value) is list:
+                    for child in value:
+                        if isinstance(child, ast.AST):
+                            self._visit(child, node, scope)
+                elif isinstance(value, ast.AST):
+                    self._visit(value, node, scope)
 
-    def _scope_of(self, child: ast.AST, node: ast.AST, scope: Scope, inner: Scope) -> Scope:
-        """Decorators, bases, defaults and a first iterable run outside the scope that they open."""
-        if isinstance(node, ast.arguments):
-            return self.opened[self.parents[node]] if isinstance(child, ast.arg) else scope
-        if isinstance(node, ast.arg):
-            return scope.parent or scope
-        if isinstance(node, ast.comprehension):
-            first = getattr(self.parents[node], "generators", [None])[0]
-            return (scope.parent or scope) if child is node.iter and node is first else scope
-        if isinstance(node, ast.Lambda):
-            return inner if child is node.body else scope
-        if isinstance(node, ast.ClassDef | Function):
-            return inner if isinstance(child, ast.stmt) else scope
-        return inner
-
-    def _bind(self, node: ast.AST, scope: Scope) -> None:
+    def _visit_scoped(self, node: ast.AST, scope: Scope) -> None:
+        """A node that binds a name, or whose children may run in another scope."""
         if isinstance(node, ast.Global):
             if scope is not self.top:
                 scope.redirects.update(dict.fromkeys(node.names, self.top))
@@ -87,16 +85,47 @@ class Index:
             outer = scope.parent or self.top
             scope.redirects.update({name: outer.owner(name) or outer for name in node.names})
         elif name := bound_name(node):
-            if isinstance(self.parents.get(node), ast.NamedExpr):
-                while isinstance(scope.node, Comprehension) and scope.parent:
-                    scope = scope.parent
-            scope.redirects.get(name, scope).bindings[name].append(node)
+            self._bind(node, name, scope)
+        inner = scope
+        if isinstance(node, _OPENS_SCOPE):
+            inner = self.opened[node] = Scope(node, scope)
+        for field_name in _CHILD_FIELDS[type(node)]:
+            if (value := getattr(node, field_name)) and not isinstance(value, str):
+                home = self._scope_of(node, field_name, scope, inner)
+                for child in value if isinstance(value, list) else [value]:
+                    if isinstance(child, ast.AST):
+                        self._visit(child, node, home)
+
+    def _scope_of(self, node: ast.AST, field_name: str, scope: Scope, inner: Scope) -> Scope:
+        """Decorators, bases, defaults and a first iterable run outside the scope that they open."""
+        if isinstance(node, ast.arguments):
+            return scope if field_name.endswith("defaults") else self.opened[self.parents[node]]
+        if isinstance(node, ast.arg):
+            return scope.parent or scope
+        if isinstance(node, ast.comprehension):
+            first = getattr(self.parents[node], "generators", [None])[0]
+            return (scope.parent or scope) if field_name == "iter" and node is first else scope
+        return inner if field_name == "body" or isinstance(node, Comprehension) else scope
+
+    def _bind(self, node: ast.AST, name: str, scope: Scope) -> None:
+        if type(self.parents[node]) is ast.NamedExpr:
+            while isinstance(scope.node, Comprehension) and scope.parent:
+                scope = scope.parent
+        scope.redirects.get(name, scope).bindings[name].append(node)
 
 
+# The parser makes one instance of each context and operator, so they have no single parent.
+_CHILD_FIELDS = {
+    kind: [name for name in kind._fields if name not in ("ctx", "op", "ops")]
+    for kind in vars(ast).values()
+    if isinstance(kind, type) and issubclass(kind, ast.AST)
+}
 _OPENS_SCOPE = ast.ClassDef | Function | ast.Lambda | Comprehension
-# The parser makes one instance of each of these, so they have no single parent.
-_SHARED = (ast.expr_context, ast.operator, ast.boolop, ast.unaryop, ast.cmpop)
 _NAMED = ast.ClassDef | Function | ast.ExceptHandler | ast.MatchAs | ast.MatchStar
+_SCOPED = frozenset(
+    get_args(_OPENS_SCOPE | _NAMED | ast.Global | ast.Nonlocal | ast.alias)
+    + get_args(ast.arguments | ast.arg | ast.comprehension)
+)
 
 
 def bound_name(node: ast.AST) -> str | None:

@@ -20,6 +20,7 @@ from codemods.source import Cell, Source
 # indents it, which is how such an edit is noticed.
 _DIVIDER = f"pass  # {MARK}cell__"
 _BETWEEN_CELLS = re.compile(rf"^{_DIVIDER}\r?\n", re.MULTILINE)
+_CELL_MAGIC = re.compile(r"\s*(%%.*\n)")
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,12 @@ class Notebook(Source):
 
 
 def _like(old: str, new: str) -> str:
-    """Drop the line end that joining added, and blank lines that a removal left at the edges."""
+    """Give new code the edges of the old, whatever joining and editing have left there."""
     if new == f"{old}\n":
         return old
+    if opening := _CELL_MAGIC.match(old):  # It only works at the top, above any new code.
+        magic = re.escape(opening[1].rstrip())
+        new = opening[1] + re.sub(rf"(?m)^[ \t]*{magic}\s*?\n", "", new, count=1)
     core = old.strip("\r\n")
     head, tail = old.partition(core)[::2] if core else ("", "")
     return head + new.strip("\r\n") + tail

@@ -61,7 +61,10 @@ def source_value(raw: str, cell: CodeCell, code: str) -> str:
     if not items or not code:
         return json.dumps(split_lines(code))
     opening, closing = old[: items[0].start], old[items[-1].end :]
-    separator = old[items[0].end : items[1].start] if len(items) > 1 else f",{opening[1:]}"
+    if len(items) > 1:
+        separator = old[items[0].end : items[1].start]
+    else:  # On one line, a comma is followed by what follows the colon.
+        separator = "," + (opening[1:] or raw[cell.start - 1].strip(":"))
     spelled = {item.value: old[item.start : item.end] for item in items}
     lines = (spelled.get(s) or json.dumps(s, ensure_ascii=old.isascii()) for s in split_lines(code))
     return opening + separator.join(lines) + closing

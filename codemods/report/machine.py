@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from codemods.outcome import FIXES, Entry, Kind, Outcome
-from codemods.report.text import shown_path
+from codemods.report.text import printable, shown_path
 from codemods.rules import all_rules
 
 _NOTES = (Kind.REASON, Kind.NOTE)
@@ -46,7 +47,7 @@ def as_github(outcome: Outcome) -> str:
 
 
 def _github_text(text: str) -> str:
-    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+    return printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
 
 
 def as_sarif(outcome: Outcome) -> str:
@@ -57,7 +58,7 @@ def as_sarif(outcome: Outcome) -> str:
             "id": rule.code,
             "name": rule.name,
             "shortDescription": _sarif_text(rule.summary),
-            "help": {**_sarif_text(rule.doc), "markdown": _sarif_text(rule.doc)["text"]},
+            "help": {"text": rule.doc, "markdown": rule.doc},
         }
         for rule in all_rules().values()
     ]
@@ -91,7 +92,8 @@ def _sarif_entry(entry: Entry) -> dict[str, Any]:
 
 def _sarif_text(text: str) -> dict[str, str]:
     """Braces would be placeholders, and ``[a](1)`` a link."""
-    return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", r"\](")}
+    text = re.sub(r"\[([^][]*)\](?=\()", r"\\[\1\\]", text)
+    return {"text": text.replace("{", "{{").replace("}", "}}")}
 
 
 def _in_file(entry: Entry) -> tuple[int, int, str]:

@@ -39,7 +39,7 @@ def findings(outcome: Outcome) -> Iterator[str]:
 def errors(outcome: Outcome) -> Iterator[str]:
     label = style("error:", fg="red", bold=True)
     for entry in outcome.of_kind(Kind.ERROR):
-        yield f"{_place(entry)}: {label} {_printable(entry.message)}"
+        yield f"{_place(entry)}: {label} {printable(entry.message)}"
 
 
 def totals(outcome: Outcome) -> str:
@@ -64,20 +64,20 @@ def coloured_patch(patch: bytes) -> str:
     """For a terminal, where the file's own control characters must not act."""
     colours = {"+": "green", "-": "red", "@": "cyan"}
     lines = (os.fsdecode(line).expandtabs() for line in patch.splitlines())
-    return "\n".join(style(_printable(line), fg=colours.get(line[:1])) for line in lines)
+    return "\n".join(style(printable(line), fg=colours.get(line[:1])) for line in lines)
 
 
 def _line(entry: Entry, colour: str) -> str:
     code = style(entry.code, fg=colour)
-    return f"{_place(entry)}:{entry.column}: {code} {_printable(entry.message)}"
+    return f"{_place(entry)}:{entry.column}: {code} {printable(entry.message)}"
 
 
 def _place(entry: Entry) -> str:
     line = f"cell {entry.cell.number}:{entry.cell.line}" if entry.cell else entry.line
-    return f"{_printable(shown_path(entry.path))}:{line}"
+    return f"{printable(shown_path(entry.path))}:{line}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """One entry is one line, and nothing from the user's files can steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

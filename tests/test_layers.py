@@ -1,0 +1,112 @@
+"""Who may import whom."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+#: A part of `codemods` imports only itself and the parts on the lines below its own.
+LAYERS = [
+    {"cli"},
+    {"runner", "report"},
+    {"engine", "discovery", "outcome"},
+    {"survey", "fixing", "history", "walk", "config"},
+    {"rules", "rewrite"},
+    {"migration"},
+    {"analysis"},
+    {"storage"},
+    {"notebook", "diff", "noqa"},
+    {"source"},
+    {"model", "edits", "limits", "mentions"},
+]
+HEIGHT = {part: -index for index, layer in enumerate(LAYERS) for part in layer}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILES = {
+    module_name(path): path
+    for package in ("amp_shim", "codemods")
+    for path in sorted((ROOT / package).rglob("*.py"))
+}
+
+
+def imports(name, *, deferred):
+    """The modules that a module imports when it runs, with or without those inside functions."""
+    path = FILES[name]
+    stack = [ast.parse(path.read_bytes())]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = module_name(path.parents[node.level - 1] / "__init__") if node.level else None
+            origin = ".".join(filter(None, [base, node.module]))
+            members = (f"{origin}.{alias.name}" for alias in node.names)
+            yield from (member if member in FILES else origin for member in members)
+        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            stack += node.orelse
+        elif deferred or not isinstance(node, ast.FunctionDef):
+            stack += ast.iter_child_nodes(node)
+
+
+EDGES = {(name, target) for name in FILES for target in imports(name, deferred=True)}
+
+
+def inside(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+def importers(target, within):
+    return {a for a, b in EDGES if inside(a, within) and inside(b, target)}
+
+
+@pytest.mark.parametrize(
+    ("package", "banned"),
+    [
+        ("codemods", "amp_shim"),
+        ("codemods", "torch"),
+        ("amp_shim", "codemods"),
+        ("amp_shim", "libcst"),
+    ],
+)
+def test_the_packages_keep_apart(package, banned):
+    assert importers(banned, within=package) == set()
+
+
+@pytest.mark.parametrize(
+    ("library", "users"),
+    [("libcst", ["rewrite"]), ("click", ["cli", "report.text"]), ("pathspec", ["walk"])],
+)
+def test_a_library_has_its_place(library, users):
+    found = importers(library, within="codemods")
+    assert found
+    assert [n for n in found if not any(inside(n, f"codemods.{user}") for user in users)] == []
+
+
+def test_every_part_has_a_layer():
+    assert {name.split(".")[1] for name in FILES if name.startswith("codemods.")} == set(HEIGHT)
+
+
+def test_imports_point_down():
+    ours = [(a, b) for a, b in EDGES if a.startswith("codemods.") and b.startswith("codemods.")]
+    parts = {(a.split(".")[1], b.split(".")[1]) for a, b in ours}
+    assert [(a, b) for a, b in parts if a != b and HEIGHT[a] <= HEIGHT[b]] == []
+
+
+def test_rules_never_import_each_other():
+    assert importers("codemods.rules", within="codemods.rules") == set()
+
+
+def test_no_imports_go_in_a_circle():
+    # A package is left out as a target of its own modules, which import siblings through it.
+    graph = {
+        name: {t for t in imports(name, deferred=False) if t in FILES and not inside(name, t)}
+        for name in FILES
+    }
+    assert set(TopologicalSorter(graph).static_order()) == set(FILES)

@@ -1,0 +1,282 @@
+"""The commands, their streams and their exit statuses."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from codemods import engine, migration, survey
+from codemods.edits import Insert, Replace
+from codemods.model import Finding, Fix, Options
+from codemods.report import reference
+from codemods.rules import all_rules
+from tests.tool.rules import PAIR
+
+COMMAND = [sys.executable, "-c", "from codemods.cli import main; main()"]
+APEX = "from apex import amp\n"
+
+
+def test_check_prints_sorted_findings_and_changes_nothing(folder):
+    folder.write({"b.py": "old()\n", "a.py": "é = 1; bad()\nold()\n"})
+    before = folder.snapshot()
+    result = folder.run("check")
+    assert result.stdout.splitlines() == [
+        "a.py:1:8: TEST002 bad() is bad",
+        "a.py:2:1: TEST001 old() is old",
+        "b.py:1:1: TEST001 old() is old",
+    ]
+    assert result.stderr == "Checked 2 files, 3 findings.\n"
+    assert folder.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("code", "check", "diff", "write"),
+    [
+        ("fine()", 0, 0, 0),
+        ("old()", 1, 1, 0),
+        ("old(); bad()", 1, 1, 1),
+        ("old(", 2, 2, 2),
+        ("of_no_interest(", 0, 0, 0),
+    ],
+)
+def test_exit_status(folder, code, check, diff, write):
+    folder.write({"a.py": code})
+    statuses = [folder.run(*mode, ".").exit_code for mode in (["check"], ["--diff"], [])]
+    assert statuses == [check, diff, write]
+
+
+def test_no_files_is_clean(folder):
+    assert folder.run(".").exit_code == 0
+    assert folder.run("check", "--format", "json").stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a file or folder"),
+        ([".", "gone.py"], "'gone.py' does not exist"),
+        ([".", "-"], "as the only PATH"),
+        (["--select", "TEST01", "."], "did you mean 'TEST0"),
+        (["--to", "shin", "."], "did you mean 'shim'"),
+        (["--device-type", "cuda:0", "."], "such as cuda or cpu"),
+        (["--target-torch", "new", "."], "such as 1.13"),
+        (["--target-torch", "1.4", "."], "came with 1.6"),
+        (["explain", "APEX01"], "did you mean 'APEX00"),
+    ],
+)
+def test_wrong_usage_changes_nothing(folder, arguments, message):
+    folder.write({"a.py": "old()\n"})
+    result = folder.run(*arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert folder.read("a.py") == "old()\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "codes"),
+    [
+        (["--select", "TEST001"], ["TEST001"]),
+        (["--select", "test001,APEX", "--select", "TEST002"], ["APEX001", "TEST001", "TEST002"]),
+        (["--ignore", "TEST"], ["APEX001"]),
+        (["--select", "TEST", "--ignore", "TEST001"], ["TEST002"]),
+        (["--select", "TEST001", "--ignore", "TEST"], ["TEST001"]),
+    ],
+)
+def test_select_and_ignore(folder, arguments, codes):
+    folder.write({"a.py": f"{APEX}old()\nbad()\n"})
+    result = folder.run("check", "--format", "json", *arguments)
+    assert [finding["code"] for finding in json.loads(result.stdout)] == codes
+
+
+def test_options_reach_the_plan(folder, monkeypatch):
+    seen = []
+    monkeypatch.setattr(migration, "plan", lambda project, options: seen.append(options) or [])
+    folder.write({"a.py": APEX})
+    folder.run("--to", "shim", "--device-type", "cpu", "--target-torch", "1.13.1+cu117", ".")
+    folder.run("--ignore", "APEX", ".")
+    assert seen == [Options("cpu", "shim", (1, 13))]
+
+
+@pytest.fixture
+def planned(folder, monkeypatch):
+    """A plan with one finding of each kind that the real one may return."""
+
+    def plan(project, options):
+        def at(name, code, message, fix=None):
+            return Finding(project.root / name, 2, 1, code, message, fix)
+
+        def fix(name, summary, *notes):
+            first = project.module(project.root / name).tree.body[0]
+            edits = [Replace(first, "import torch"), Insert(first, "import os")]
+            return at(name, "APEX001", "gone", Fix(summary, {project.root / name: edits}, notes))
+
+        return [
+            fix("native.py", "native torch.amp", at("native.py", "APEX003", "now in fp32")),
+            fix("shim.py", "the shim", at("shim.py", "APEX002", "O2 needs it")),
+            at("stays.py", "APEX002", "still O2"),
+            at("stuck.py", "APEX001", "half a group"),
+        ]
+
+    monkeypatch.setattr(migration, "plan", plan)
+    folder.write(dict.fromkeys(("native.py", "shim.py", "stuck.py"), f"{APEX}x()\n"))
+    folder.write({"stays.py": "import amp_shim\nx()\nold()\n"})
+    return folder
+
+
+def test_summary_groups_what_happened_at_the_lines_as_written(planned):
+    result = planned.run(".")
+    assert result.stdout == (
+        "Went native:\n"
+        "  native.py:3:1: APEX001 native torch.amp\n\n"
+        "On the shim, and why:\n"
+        "  shim.py:3:1: APEX001 the shim\n"
+        "  shim.py:3:1: APEX002 O2 needs it\n"
+        "  stays.py:2:1: APEX002 still O2\n\n"
+        "Other fixes:\n"
+        "  stays.py:3:1: TEST001 renamed\n\n"
+        "Changes in meaning:\n"
+        "  native.py:3:1: APEX003 now in fp32\n\n"
+        "Needs a person:\n"
+        "  stuck.py:2:1: APEX001 half a group\n\n"
+        "Checked 4 files, changed 3 (3 fixes), 1 finding left.\n"
+    )
+    assert result.exit_code == 1
+
+
+def test_diff_reports_the_lines_on_disk_beside_the_patch(planned):
+    planned.write({"native.py": f"{APEX}x()\nbad()\n"})
+    before = planned.snapshot()
+    result = planned.run("--diff", ".")
+    assert "native.py:2:1: APEX003" in result.stderr
+    assert "native.py:3:1: TEST002" in result.stderr
+    assert all(line[0] in "+-@ " for line in result.stdout.splitlines())
+    assert planned.snapshot() == before
+
+
+def test_notes_leave_the_exit_status_alone(planned):
+    planned.write({"stuck.py": "from apex import amp  # noqa: APEX001\nx()\n"})
+    result = planned.run("--format", "json", ".")
+    assert {entry["status"] for entry in json.loads(result.stdout)} == {"fixed", "note"}
+    assert result.exit_code == 0
+
+
+def test_noqa_on_the_import_declines_a_migration(planned):
+    text = "from apex import amp  # noqa: APEX001\nx()\n"
+    planned.write({"native.py": text})
+    assert "native.py" not in planned.run(".").stdout
+    assert planned.read("native.py") == text
+
+
+@pytest.mark.parametrize(
+    ("data", "output", "status"),
+    [
+        (b"# coding: latin-1\r\nold('\xe9')", b"# coding: latin-1\r\nnew('\xe9')", 0),
+        (b"bad()\n", b"bad()\n", 1),
+        (b"old(\n", b"old(\n", 2),
+        (b"", b"", 0),
+    ],
+)
+def test_stdin_comes_back_on_stdout(folder, data, output, status):
+    result = folder.run("-", input=data)
+    assert (result.stdout_bytes, result.exit_code) == (output, status)
+    assert folder.snapshot() == {}
+
+
+def test_stdin_can_stand_for_a_file(folder):
+    folder.write({"a.py": "fine()\n", "setup.cfg": "[amp-migrate]\nexclude = b.py\n"})
+    assert folder.run("check", "-", input="old()").stdout.startswith("<stdin>:1:1: TEST001")
+    assert folder.run("--stdin-filename", "a.py", "-", input="old()").stdout == "new()"
+    assert folder.run("--stdin-filename", "b.py", "-", input="old()").stdout == "old()"
+    assert folder.read("a.py") == "fine()\n"
+
+
+def test_half_of_a_group_is_never_fixed(folder):
+    folder.write(PAIR)
+    before = folder.snapshot()
+    assert folder.run("main.py").exit_code == 1
+    assert folder.run("--exclude", "other.py", ".").exit_code == 1
+    assert folder.snapshot() == before
+
+
+def test_ctrl_c_during_analysis_writes_nothing(folder, monkeypatch):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine, "migrate", interrupted)
+    folder.write({"a.py": "old()\n"})
+    assert folder.run(".").exit_code == 130
+    assert folder.read("a.py") == "old()\n"
+
+
+def test_explain_prints_the_page_of_the_manual(folder):
+    for code, rule in all_rules().items():
+        page = folder.run("explain", code.lower()).stdout
+        assert rule.doc in page
+        assert page in reference.manual()
+        assert code in folder.run("explain").stdout
+
+
+def test_the_manual_is_current():
+    manual = Path(__file__).parents[2] / "docs" / "rules.md"
+    command = "python -m codemods.report.reference > docs/rules.md"
+    assert manual.read_text("utf-8") == reference.manual(), f"run: {command}"
+
+
+def test_help_and_version(folder):
+    assert "amp-migrate check ." in folder.run("--help").stdout
+    assert "--format github" in folder.run("check", "-h").stdout
+    assert re.fullmatch(r"amp-migrate \d+\.\d+\S*\n", folder.run("--version").stdout)
+
+
+def test_every_option_is_in_the_manual(folder):
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8")
+    for option in re.findall(r"--[a-z][a-z-]+", folder.run("--help").stdout):
+        assert f"`{option}" in manual
+
+
+def on_a_terminal(*arguments, **environment):
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, *arguments]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | environment):
+        os.close(theirs)
+        output = b""
+        try:
+            while chunk := os.read(ours, 4096):
+                output += chunk
+        except OSError:  # This is how Linux ends a terminal's output.
+            pass
+    os.close(ours)
+    return output
+
+
+def test_colour_and_progress_only_on_a_terminal(folder):
+    folder.write({"a.py": APEX} | {f"{n}.py": "" for n in range(survey.FILES_PER_WORKER)})
+    piped = subprocess.run([*COMMAND, "check"], capture_output=True)
+    assert b"\x1b" not in piped.stdout + piped.stderr
+    assert b"Checking" not in piped.stderr
+    shown = on_a_terminal("check")
+    assert b"\x1b[31mAPEX001" in shown
+    assert b"Checking" in shown
+    assert b"\x1b[31m" not in on_a_terminal("check", NO_COLOR="1")
+
+
+def test_check_of_a_file_loads_nothing_heavy(folder):
+    folder.write({"a.py": f"import torch\n{APEX}a, b = x.chunk(2)\na += 1\n"})
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "check", "a.py"]
+    log = subprocess.run(command, capture_output=True, text=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "click" in loaded
+    assert not loaded & {"libcst", "torch", "pathspec", "multiprocessing", "importlib.metadata"}
+
+
+def test_the_code_that_is_read_never_runs(folder):
+    trap = "open('ran', 'w').close()\n"
+    folder.write({"a.py": f"{trap}import b\n{APEX}old()\n", "b.py": trap, "setup.py": trap})
+    folder.run(".")
+    assert "new()" in folder.read("a.py")
+    assert set(folder.snapshot()) == {"a.py", "b.py", "setup.py"}
