@@ -99,7 +99,8 @@ def test_random_loop_is_reported_exactly_if_it_trains_wrongly(tmp_path, seed):
         *choose([[], [], ["penalty.backward()"], ["scaler.scale(penalty).backward()"]]),
     ]
     step = choose([[STEP, UPDATE], [STEP, UPDATE], [STEP], ["optimizer.step()"]])
-    clip = choose([[], [CLIP], ["scaler.unscale_(optimizer)", CLIP] if STEP in step else []])
+    # Before a plain step, a clip that always binds would hide the scale.
+    clip = choose([[], [CLIP], ["scaler.unscale_(optimizer)", CLIP]]) if STEP in step else []
     update = [*clip, *step, ZERO]
     before = script(backward + choose([update, ["if i % 2:", *(f"    {s}" for s in update)]]))
     is_right = trains_as_without_scaler(before, before)
