@@ -4,8 +4,8 @@
 
 Method. Every command runs in a new process, and its cost is the user and system time of that
 process and of its workers. A command and its baseline take turns, after one unmeasured run of
-each, so that a busy machine slows both alike. A row gives the median of the pairs' ratios, with
-the lowest and the highest.
+each, so that a busy machine slows both alike. That first run also compiles the bytecode, as
+installing a package does. A row gives the median of the pairs' ratios, with the lowest and highest.
 
     check     `amp-migrate check TREE`, against reading and `ast.parse` of the same Python files
               in one process. Notebooks are left out on both sides.
@@ -143,6 +143,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5, metavar="N")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(name, "bytecode"))
         on_tree(arguments.tree.resolve(), Path(name), arguments.repeats)
         if arguments.file:
             on_file(arguments.file, Path(name), arguments.repeats * 4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import symtable
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -153,8 +154,6 @@ def _verify(before: Source, after: Source, line: int) -> None:
 
 
 def _compile_error(source: Source) -> str | None:
-    import symtable
-
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

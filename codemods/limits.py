@@ -6,9 +6,10 @@ libcst's parser overflows the C stack on code that ``ast`` accepts, so the refus
 from __future__ import annotations
 
 import ast
+import symtable
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 
 MEGABYTE = 1_000_000
@@ -30,6 +31,14 @@ def room_to_recurse() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(before)
+
+
+def parse(text: str) -> ast.Module:
+    """``ast.parse``, but raising RecursionError where that of Python 3.10 would crash."""
+    if sys.version_info < (3, 11) and len(text) > 50 * MAX_DEPTH:
+        with suppress(SyntaxError):
+            symtable.symtable(text, "", "exec")  # This way through the tree watches its depth.
+    return ast.parse(text)
 
 
 def line_past_depth(tree: ast.Module, text: str) -> int | None:

@@ -108,7 +108,7 @@ class Source:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The code's own invalid escapes are not our news.
-                tree = ast.parse(self.text)
+                tree = limits.parse(self.text)
         except SyntaxError as error:
             raise self._syntax_error(error.msg, error.lineno) from error
         except ValueError as error:
@@ -126,7 +126,9 @@ class Source:
             if "\0" in text:
                 return FileError(self.path, "holds a null byte", number)
         culprit = "".join(self.lines[line - 1 : line]) if line else ""
-        if re.search(r"\basync\s*=", culprit):
+        if message.startswith("too many"):
+            hint = "that is past Python's own limit"
+        elif re.search(r"\basync\s*=", culprit):
             hint = "`async` is a keyword now, and torch calls that argument `non_blocking`"
         elif re.search(r"(?m)^\s*(print|exec) +[\w\"'>]|^\s*except [\w.]+, *\w+:", self.text):
             hint = "this looks like Python 2"

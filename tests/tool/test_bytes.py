@@ -86,6 +86,11 @@ def test_nesting_past_the_limit_is_refused(folder, shape, depth):
     assert folder.read("a.py") == text
 
 
+def test_nesting_that_would_overflow_the_stack_of_python_itself_is_refused(folder):
+    folder.write({"a.py": NESTED["calls"](200_000)})
+    assert limits.TOO_DEEP in folder.run(".").stderr
+
+
 @pytest.mark.parametrize("shape", NESTED)
 def test_nesting_within_the_limit_is_fixed(folder, shape):
     text = NESTED[shape](limits.MAX_DEPTH - 10)
