@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
-from codemods.analysis.program import Program, methods
+from codemods.analysis.program import Program, Routine, methods
 from codemods.analysis.scopes import Function
 from codemods.analysis.syntax import expressions, flatten, last_name, receiver
 
@@ -24,6 +25,11 @@ class Calls:
         self.program = program
         self._targets: dict[ast.Call, list[Function]] = {}
         self._callers: dict[Function, list[ast.Call]] = {}
+        self._found: dict[tuple[Function, object], ast.expr | None] = {}
+        self._body = cache(self._list_body)
+        self._callees = cache(self._list_callees)
+        self._mentions = cache(self._list_mentions)
+        self._methods_named = cache(self._list_methods)
         #: Calls that were matched to methods by nothing but their name.
         self.guessed: set[ast.Call] = set()
 
@@ -42,14 +48,17 @@ class Calls:
                 yield node
             elif isinstance(node, ast.ClassDef):
                 yield from methods(program.lineage(node), "__init__")[:1]
+        if isinstance(call.func, ast.Name) and named and self._methods_named("__call__"):
+            for cls in self.classes(call.func):
+                yield from methods(program.lineage(cls), "__call__")[:1]
         if named or owner is None or program.qualified(call.func):
             return
         if isinstance(owner, ast.Call) and last_name(owner) == "super":
-            if cls := program.class_of(program.routine(call)):
-                yield from methods(program.lineage(cls)[1:], name)[:1]
-        elif cls := program.instance_of(owner):
-            yield from methods(program.lineage(cls), name)[:1]
-            yield from methods(program.descendants(cls), name)
+            if own := program.class_of(program.routine(call)):
+                yield from methods(program.lineage(own)[1:], name)[:1]
+        elif own := program.instance_of(owner):
+            yield from methods(program.lineage(own), name)[:1]
+            yield from methods(program.descendants(own), name)
         elif candidates := self._methods_named(name):
             if classes := self.classes(owner):
                 yield from (m for cls in classes for m in methods(program.lineage(cls), name)[:1])
@@ -57,7 +66,7 @@ class Calls:
                 self.guessed.add(call)
                 yield from candidates
 
-    def _methods_named(self, name: str) -> list[Function]:
+    def _list_methods(self, name: str) -> list[Function]:
         modules = self.program.mentioning(f"def {name}(")
         return methods((cls for module in modules for cls in module.nodes(ast.ClassDef)), name)
 
@@ -74,6 +83,15 @@ class Calls:
             self._callers[function] = [call for call in found if function in self.targets(call)]
         return self._callers[function]
 
+    def above(self, nodes: Iterable[ast.AST]) -> list[Routine]:
+        """The routines that hold any of the nodes, and all that call their way to those."""
+        found = list(dict.fromkeys(map(self.program.routine, nodes)))
+        for routine in found:
+            if isinstance(routine, Function):
+                callers = dict.fromkeys(map(self.program.routine, self.callers(routine)))
+                found += [caller for caller in callers if caller not in found]
+        return found
+
     def is_handed_out(self, function: Function) -> bool:
         """Whether code that we cannot see may call it, as a callback or through a decorator."""
         plain = {"classmethod", "staticmethod", "no_grad", "enable_grad"}
@@ -89,7 +107,7 @@ class Calls:
                     return True
         return False
 
-    def _mentions(self, function: Function) -> list[ast.expr]:
+    def _list_mentions(self, function: Function) -> list[ast.expr]:
         program = self.program
         cls = program.parent(function)
         if not isinstance(cls, ast.ClassDef):
@@ -189,19 +207,30 @@ class Calls:
 
     def find(self, call: ast.Call, test: Callable[[ast.expr], bool]) -> ast.expr | None:
         """The first expression that passes ``test`` in the functions that a call leads to."""
-        seen = level = self.targets(call)
+        level = self.targets(call)
+        seen = set(level)
         for _ in range(_DEPTH):
-            nodes = [n for f in level for s in flatten(f.body) for n in expressions(s)]
-            if found := next(filter(test, nodes), None):
-                return found
-            deeper = (f for n in nodes if isinstance(n, ast.Call) for f in self.targets(n))
-            level = [function for function in dict.fromkeys(deeper) if function not in seen]
-            seen = [*seen, *level]
+            for function in level:
+                if (function, test) not in self._found:
+                    self._found[function, test] = next(filter(test, self._body(function)), None)
+                if found := self._found[function, test]:
+                    return found
+            deeper = dict.fromkeys(callee for f in level for callee in self._callees(f))
+            level = [function for function in deeper if function not in seen]
+            seen.update(level)
         return None
 
+    def leads_to(self, node: ast.expr, test: Callable[[ast.expr], bool]) -> bool:
+        """Whether an expression passes ``test``, or calls code that does."""
+        return test(node) or (isinstance(node, ast.Call) and self.find(node, test) is not None)
+
     def does(self, statement: ast.stmt, test: Callable[[ast.expr], bool]) -> ast.expr | None:
-        """The first expression of a statement that passes ``test``, or calls code that does."""
-        for node in expressions(statement):
-            if test(node) or (isinstance(node, ast.Call) and self.find(node, test)):
-                return node
-        return None
+        """The first expression of a statement that ``leads_to`` a pass of ``test``."""
+        return next((node for node in expressions(statement) if self.leads_to(node, test)), None)
+
+    def _list_body(self, function: Function) -> list[ast.expr]:
+        return [node for statement in flatten(function.body) for node in expressions(statement)]
+
+    def _list_callees(self, function: Function) -> list[Function]:
+        found = (node for node in self._body(function) if isinstance(node, ast.Call))
+        return list(dict.fromkeys(callee for call in found for callee in self.targets(call)))

@@ -6,9 +6,11 @@ A pattern also matches inside strings. That can only add an edge, which makes ca
 from __future__ import annotations
 
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 
 from codemods.analysis.project import Project
@@ -20,43 +22,50 @@ _NAME = re.compile(r"([\w.]+)(?:\s+as\s+\w+)?")
 
 
 class ImportGraph:
+    """Paths are strings inside: a large project has too many imports for pathlib or the disk."""
+
     def __init__(self, project: Project) -> None:
         self.project = project
+        self._files = {path.as_posix(): path for path in project.paths}
+        self._root = project.root.as_posix()
         self._spelled: dict[Path, list[tuple[int, str]]] = {}
-        self._imports: dict[Path, set[Path]] = {}
+        self.imports = cache(self._imports)
+        self.importers = cache(self._importers)
 
     def program(self, path: Path) -> frozenset[Path]:
         """Every file that can be in one process with ``path``."""
         return frozenset(_closure(_closure([path], self.importers), self.imports))
 
-    def imports(self, path: Path) -> set[Path]:
-        if path not in self._imports:
-            found = set()
-            for level, dotted in self._spellings(path):
-                target = self.project.locate(path, dotted, level)
-                if target is not None:
-                    # Importing a module runs the `__init__.py` of each package on the way.
-                    packages = list(target.parents)[: dotted.count(".")]
-                    found |= {target, *(folder / "__init__.py" for folder in packages)}
-            self._imports[path] = found & self._files
-        return self._imports[path]
+    def _imports(self, path: Path) -> set[Path]:
+        found: set[Path] = set()
+        for folder, parts in self._resolved(path):
+            # Importing a module runs the `__init__.py` of each package on the way.
+            files = (self._file(folder, parts[:end]) for end in range(bool(parts), len(parts) + 1))
+            found.update(filter(None, files))
+        return found
 
-    def importers(self, path: Path) -> set[Path]:
+    def _importers(self, path: Path) -> set[Path]:
         name = path.parent.name if path.stem == "__init__" else path.stem
-        return {other for other in self._by_word.get(name, ()) if self._names(other, path, name)}
+        return {other for other in self._by_word.get(name, ()) if path in self.imports(other)}
 
-    def _names(self, importer: Path, path: Path, word: str) -> bool:
+    def _resolved(self, importer: Path) -> Iterator[tuple[str, list[str]]]:
+        """Each import of a file of the project, with the folder in which it is found."""
+        above = [folder.as_posix() for folder in importer.parents]
+        inside = [folder for folder in above if len(folder) >= len(self._root)]
+        search_path = [
+            *inside,
+            *(f"{folder}/{name}" for folder in inside for name in ("src", "lib")),
+        ]
         for level, dotted in self._spellings(importer):
-            parts = dotted.split(".")
-            if word in parts:
-                prefix = ".".join(parts[: len(parts) - parts[::-1].index(word)])
-                if self.project.locate(importer, prefix, level) == path:
-                    return True
-        return False
+            parts = dotted.split(".") if dotted else []
+            folders = above[level - 1 : level] if level else search_path
+            if level or (parts and parts[0] not in sys.stdlib_module_names):
+                hits = (f for f in folders if self._file(f, parts) not in (None, importer))
+                yield from ((folder, parts) for folder in islice(hits, 1))
 
-    @cached_property
-    def _files(self) -> set[Path]:
-        return set(self.project.paths)
+    def _file(self, folder: str, parts: list[str]) -> Path | None:
+        stem = "/".join([folder.rstrip("/"), *parts])
+        return self._files.get(f"{stem}/__init__.py") or self._files.get(f"{stem}.py")
 
     @cached_property
     def _by_word(self) -> dict[str, set[Path]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,7 +13,7 @@ from codemods.analysis import names
 from codemods.analysis.module import Module
 from codemods.analysis.project import Project
 from codemods.analysis.scopes import Function, bound_name
-from codemods.analysis.syntax import last_name
+from codemods.analysis.syntax import is_load, last_name
 from codemods.model import FileError
 
 #: What a statement runs in: a function, or the top level of a file.
@@ -25,6 +27,8 @@ class Program:
         self._owners: dict[ast.AST, Module] = {}
         self._meanings: dict[ast.AST, list[names.Meaning]] = {}
         self._mentions: dict[str, list[Module]] = {}
+        self._by_name = cache(_by_name)
+        self.descendants = cache(self._list_descendants)
         self._families: dict[ast.ClassDef, list[ast.ClassDef]] = {}
 
     def add(self, module: Module) -> Module:
@@ -104,15 +108,14 @@ class Program:
         is_global = module.scope(binding).owner(name) is module.index.top
         found: list[ast.expr] = []
         for other in self.mentioning(name) if is_global else [module]:
-            spellings = {name, *(a.asname for a in other.nodes(ast.alias) if a.name == name)}
-            nodes: list[ast.Name | ast.Attribute] = [*other.nodes(ast.Name)]
-            nodes += other.nodes(ast.Attribute) if is_global else []
-            found += (n for n in nodes if last_name(n) in spellings and isinstance(n.ctx, ast.Load))
+            renamed = (a.asname for a in other.nodes(ast.alias) if a.name == name and a.asname)
+            for spelling in dict.fromkeys([name, *renamed]):
+                found += filter(is_load, self._by_name(other).get(spelling, ()))
         return [node for node in found if binding in self.definitions(node)]
 
     def attributes(self, name: str) -> list[ast.Attribute]:
-        modules = self.mentioning(f".{name}")
-        return [n for module in modules for n in module.nodes(ast.Attribute) if n.attr == name]
+        found = (n for m in self.mentioning(f".{name}") for n in self._by_name(m).get(name, ()))
+        return [node for node in found if isinstance(node, ast.Attribute)]
 
     def class_of(self, routine: ast.AST) -> ast.ClassDef | None:
         """The class of a method that takes an instance or the class first."""
@@ -141,7 +144,7 @@ class Program:
             ]
         return found
 
-    def descendants(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
+    def _list_descendants(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         found = [cls]
         for known in found:
             for node in self.references(known):
@@ -160,3 +163,10 @@ class Program:
 
 def methods(classes: Iterable[ast.ClassDef], name: str) -> list[Function]:
     return [s for cls in classes for s in cls.body if isinstance(s, Function) and s.name == name]
+
+
+def _by_name(module: Module) -> dict[str, list[ast.expr]]:
+    index: dict[str, list[ast.expr]] = defaultdict(list)
+    for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
+        index[last_name(node)].append(node)
+    return index

@@ -93,3 +93,16 @@ def calls(statement: ast.stmt) -> list[ast.Call]:
 
 def position(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def parts(node: ast.AST) -> list[ast.expr]:
+    """Every expression in a node, the node included."""
+    return [inner for inner in ast.walk(node) if isinstance(inner, ast.expr)]
+
+
+def is_load(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load)
+
+
+def is_store(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)

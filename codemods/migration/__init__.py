@@ -15,40 +15,58 @@ from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.migration.requirements import requirement_notes
 from codemods.migration.to_shim import swap_imports
+from codemods.migration.uses import AmpFile
 from codemods.model import Finding, Options
 
 
 def plan(project: Project, options: Options) -> list[Finding]:
-    return [found for group in find_groups(project) for found in _plan(group, project, options)]
+    findings: list[Finding] = []
+    native: set[AmpFile] = set()
+    fallbacks: list[tuple[Group, Finding]] = []
+    for group in find_groups(project):
+        outcome = _try_native(group, project, options)
+        if isinstance(outcome, Finding):
+            fallbacks.append((group, outcome))
+        else:
+            findings += _offer(outcome, "native torch.amp", group, project)
+            native.update(group.files)
+    for group, reason in fallbacks:
+        group.files = [file for file in group.files if file not in native]
+        if any(file.on_apex for file in group.files):
+            patch = _to_shim(group, reason, project, options)
+            findings += _offer(patch, "amp_shim in place of apex", group, project)
+        elif options.to != "shim":
+            findings.append(reason)
+    return findings
 
 
-def _plan(group: Group, project: Project, options: Options) -> Iterator[Finding]:
+def _program(group: Group, project: Project) -> Program:
     program = Program(project, group.paths)
     for file in group.files:
         program.add(file.module)
-    mine = [file for file in group.files if file.module.path in project.targets]
-    lead = next((file for file in mine if file.on_apex), mine[0])
+    return program
+
+
+def _try_native(group: Group, project: Project, options: Options) -> Patch | Finding:
+    """The native rewrite, or the reason why there is none."""
     if options.to == "shim":
-        reason = lead.module.finding(lead.first, "APEX002", "--to shim asked for it")
-    else:
-        try:
-            _check_readable(group, program)
-            patch = go_native(group.files, program, options)
-        except Obstacle as obstacle:
-            reason = program.module(obstacle.node).finding(obstacle.node, "APEX002", str(obstacle))
-        else:
-            yield from _offer(patch, "native torch.amp", group, project)
-            return
-    if not any(file.on_apex for file in group.files):
-        yield from [reason] if options.to != "shim" else []
-        return
-    patch = Patch(program)
+        return group.lead.module.finding(group.lead.first, "APEX002", "--to shim asked for it")
+    program = _program(group, project)
+    try:
+        _check_readable(group, program)
+        return go_native(group.files, program, options)
+    except Obstacle as obstacle:
+        return program.module(obstacle.node).finding(obstacle.node, "APEX002", str(obstacle))
+
+
+def _to_shim(group: Group, reason: Finding, project: Project, options: Options) -> Patch:
+    patch = Patch(_program(group, project))
     for file in group.files:
         swap_imports(file, patch)
     patch.notes.append(reason)
     if not options.supports(2, 4):
-        patch.note(lead.first, "amp_shim needs torch 2.4 or newer, which is above --target-torch")
-    yield from _offer(patch, "amp_shim in place of apex", group, project)
+        patch.note(group.lead.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
+    return patch
 
 
 def _check_readable(group: Group, program: Program) -> None:
@@ -57,12 +75,12 @@ def _check_readable(group: Group, program: Program) -> None:
         trains = re.search(r"apex|amp\.|\.step\(|\.grad\b|clip_grad", program.text(path))
         if trains and program.project.try_module(path) is None:
             raise Obstacle(
-                group.files[0].first, f"{path.name} is part of this program and does not parse"
+                group.lead.first, f"{path.name} is part of this program and does not parse"
             )
 
 
 def _offer(patch: Patch, summary: str, group: Group, project: Project) -> Iterator[Finding]:
-    patch.notes += requirement_notes(project.root, group.files[0].module.path)
+    patch.notes += requirement_notes(project.root, group.lead.module.path)
     fix = patch.finish(summary)
     outside = sorted(set(fix.edits) - project.targets)
     mine = [file for file in group.files if file.module.path in project.targets]
@@ -73,10 +91,8 @@ def _offer(patch: Patch, summary: str, group: Group, project: Project) -> Iterat
             file.module.finding(file.first, "APEX001", message) for file in mine if file.on_apex
         )
         return
-    if fix.edits:
-        lead = next(
-            (file for file in mine if any(use.member == "initialize" for use in file.uses)), mine[0]
-        )
+    if fix.edits and mine:
+        lead = group.lead if group.lead in mine else mine[0]
         yield lead.module.finding(lead.first, "APEX001", "uses apex's amp API", fix)
     yield from patch.leftovers
 

@@ -45,12 +45,9 @@ class Arms:
         if isinstance(amp, ast.With) and amp in self.backwards:
             backward = self.backwards[amp]
             twin = backward.twin
-            is_twin = twin is not None and getattr(plain, "value", None) is twin
-            return (
-                bool(twin)
-                and is_twin
-                and self._alike(*(arguments(c) for c in backward.calls), found)
-            )
+            if twin is None or plain is not self.ops.program.statement(twin):
+                return False
+            return self._alike(arguments(backward.call), arguments(twin), found)
         if isinstance(amp, ast.Call) and amp in self.masters and isinstance(plain, ast.expr):
             found[amp] = plain
             return is_all_of(plain, self.masters[amp], self.ops)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from codemods.analysis.program import Routine
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import flatten, is_pure, last_name, position
+from codemods.analysis.syntax import flatten, is_pure, is_store, last_name, position
 from codemods.migration.enabled import Term, terms_of_test
 from codemods.migration.wiring import Origin, Wiring
 
@@ -128,7 +128,7 @@ def _single(
 def _can_leave(branch: ast.If, inner: ast.stmt, emptied: Collection[ast.stmt]) -> bool:
     """Whether the test still gives the same answer below the ``if``, and no arm is left empty."""
     nodes = [node for arm in (branch.body, branch.orelse) for s in arm for node in ast.walk(s)]
-    stored = {last_name(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)}
+    stored = {last_name(node) for node in nodes if is_store(node)} - {""}
     is_steady = is_pure(branch.test) and stored.isdisjoint(map(last_name, ast.walk(branch.test)))
     jumps = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
     rest = (s for s in branch.body if s not in emptied)

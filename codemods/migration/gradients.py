@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from codemods.analysis.syntax import (
     Loop,
     arguments,
     calls,
+    expressions,
     is_constant,
     last_name,
     position,
@@ -23,12 +24,14 @@ from codemods.migration.proportion import returns_multiple_of_gradients
 from codemods.migration.switch import Switch
 from codemods.migration.timeline import SCALED, Grads, Timeline
 from codemods.migration.training import Unit
+from codemods.migration.uses import member_of_amp
 
 _ABOUT_GRADIENTS = re.compile(
     r"(?i)clip_?(?:grad|by|norm|value)|grad(?:ient)?s?(?:_|\Z)|master_params"
 )
 _NOT_A_READ = re.compile(r"(?:zero|no|enable|requires|retain|set|is)_grad")
 _HOOK = re.compile(r"(?i)hook|callback|fire|trigger|emit|\Aon_|backward")
+_MAKES_INPUT = ("Variable", "requires_grad_", "zeros_like", "detach")
 _CLIP_NORM = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_norm")
 
 
@@ -62,29 +65,19 @@ class Gradients:
     def _read(self, statement: ast.stmt, timeline: Timeline) -> ast.expr | None:
         """What, in this statement, may read gradients while they are scaled."""
         states = timeline.before[statement]
-        # The walk enters these calls, and comes to their statements by itself.
-        if not states & SCALED or any(
-            call in timeline.known or set(self.calls.targets(call)) & set(timeline.routines)
-            for call in calls(statement)
-        ):
-            return (
-                next(filter(self._reads, self._operands(statement)), None)
-                if states & SCALED
-                else None
-            )
+        if not states & {*SCALED, Grads.MIXED, Grads.STALE} or timeline.is_over(statement):
+            return None
+        if any(map(timeline.enters, calls(statement))):
+            # The walk comes to the callee's statements by itself.
+            return next(filter(self._reads, expressions(statement)), None)
         if read := self.calls.does(statement, self._reads):
             return read
         routine = self.program.routine(statement)
         steps = [step for step in self.unit.steps if self.program.routine(step) is routine]
         is_before_step = not steps or any(position(statement) < position(step) for step in steps)
         if Grads.FRESH in states and is_before_step and not self._precedes_backward(statement):
-            return next(filter(self._may_read, calls(statement)), None)
+            return self.calls.does(statement, self._is_blind)
         return None
-
-    def _operands(self, statement: ast.stmt) -> Iterator[ast.expr]:
-        for call in calls(statement):
-            for argument in arguments(call):
-                yield from (node for node in ast.walk(argument) if isinstance(node, ast.expr))
 
     def _precedes_backward(self, statement: ast.stmt) -> bool:
         """Between two backward passes, an unknown call is the next forward pass."""
@@ -97,29 +90,33 @@ class Gradients:
     def _reads(self, node: ast.expr) -> bool:
         name = last_name(node)
         if isinstance(node, ast.Attribute):
-            return name in ("grad", "_grad") and not is_constant(self.calls.assigned(node), None)
+            is_read = name in ("grad", "_grad") and not is_constant(self.calls.assigned(node), None)
+            return is_read and not self._is_input(node.value) and not self.program.qualified(node)
         if not isinstance(node, ast.Call) or self.calls.targets(node):
             return False
         is_autograd = self.program.qualified(node.func).startswith("torch.autograd")
         return bool(_ABOUT_GRADIENTS.search(name)) and not (_NOT_A_READ.match(name) or is_autograd)
 
-    def _may_read(self, call: ast.Call) -> bool:
-        """A call that we cannot see into, and that has a way to the gradients."""
-        if self.calls.targets(call):
-            return bool(
-                self.calls.find(call, lambda n: isinstance(n, ast.Call) and self._is_blind(n))
-            )
-        return self._is_blind(call)
+    def _is_input(self, tensor: ast.expr) -> bool:
+        """The gradient of a tensor that no optimizer holds stays scaled, under apex too."""
+        made = self.calls.sources(tensor)
+        is_fresh = bool(made) and all(last_name(node) in _MAKES_INPUT for node in made)
+        in_loop = (any(isinstance(n, Loop) for n in self.program.ancestors(node)) for node in made)
+        return is_fresh and all(in_loop)
 
-    def _is_blind(self, call: ast.Call) -> bool:
-        if self.calls.targets(call) or self.program.qualified(call.func).startswith("builtins."):
+    def _is_blind(self, call: ast.expr) -> bool:
+        """A call that we cannot see into, and that has a way to the gradients."""
+        if not isinstance(call, ast.Call) or self.calls.targets(call):
             return False
-        holders = self.ops.models.holders.keys() | self.unit.holders
+        name = self.program.qualified(call.func)
+        if name.startswith("builtins.") or member_of_amp(name) or name == "torch.save":
+            return False
         return bool(
             (self.ops.is_opaque(call) and not self.ops.is_forward(call))
             or (_HOOK.search(last_name(call)) and last_name(call) != "backward")
             or any(
-                node in holders
+                node in self.ops.models.holders
+                or node in self.unit.holders
                 or self.program.instance_of(node)
                 or last_name(node).endswith("parameters")
                 for node in arguments(call)
@@ -139,7 +136,7 @@ class Gradients:
                 timeline.scaled_steps()
             except Obstacle:
                 continue
-            if not timeline.before[statement] & SCALED:
+            if not timeline.before[statement] & {*SCALED, Grads.MIXED, Grads.STALE}:
                 reads.timeline = timeline
                 reads.unscales[place] = self._optimizers_at(place)
                 return True

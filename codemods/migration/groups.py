@@ -23,6 +23,11 @@ class Group:
     #: Every file that can be in one process with them.
     paths: set[Path]
 
+    @property
+    def lead(self) -> AmpFile:
+        """The file that the group is reported under: a script that calls ``initialize``."""
+        return min(self.files, key=lambda f: (not f.initializes, f.module.path.suffix != ".py"))
+
 
 def find_groups(project: Project) -> list[Group]:
     """The groups that have a file among the project's targets."""
@@ -34,7 +39,7 @@ def find_groups(project: Project) -> list[Group]:
     everything = [file for path in project.paths if (file := files.get(path))]
     groups: list[Group] = []
     for file in everything:
-        if any(use.member in ("initialize", "init") for use in file.uses):
+        if file.initializes:
             paths = set(graph.program(file.module.path))
             _join(groups, Group([f for f in everything if f.module.path in paths], paths))
     for file in everything:
@@ -61,11 +66,12 @@ class _Files:
 
 
 def _join(groups: list[Group], new: Group) -> None:
-    for old in [g for g in groups if any(file in g.files for file in new.files if file.uses)]:
+    """Groups that share a file become one, unless that file works with either form."""
+    ties = [file for file in new.files if not file.is_neutral]
+    for old in [group for group in groups if any(file in group.files for file in ties)]:
         groups.remove(old)
         new.files += [file for file in old.files if file not in new.files]
         new.paths |= old.paths
-    new.files = [file for file in new.files if not any(file in g.files for g in groups)]
     groups.append(new)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from codemods.analysis.flow import Flow
 from codemods.analysis.program import Program, methods
+from codemods.analysis.scopes import Function
 from codemods.analysis.syntax import (
     expressions,
     flatten,
@@ -16,9 +17,10 @@ from codemods.analysis.syntax import (
     receiver,
 )
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.operations import RESHAPES, Operations
+from codemods.migration.operations import EVALUATES, RESHAPES, Operations
 from codemods.migration.patch import Patch
-from codemods.migration.regions import EVALUATES, Regions
+from codemods.migration.regions import Regions
+from codemods.migration.switch import Switch
 
 _HALF_TYPES = ("torch.float16", "torch.half", "numpy.float16", "numpy.half")
 _BCE = ("torch.nn.BCELoss", "torch.nn.functional.binary_cross_entropy")
@@ -33,8 +35,9 @@ def check_private_state(program: Program) -> None:
                     raise Obstacle(node, f"`{name}` is private to apex", "use the scaler instead")
 
 
-def check_casts(regions: Regions, ops: Operations, patch: Patch) -> None:
-    evaluations = list(_evaluations(regions, ops))
+def check_casts(regions: Regions, switch: Switch, patch: Patch) -> None:
+    ops = regions.ops
+    evaluations = [call for call in _evaluations(regions, ops) if not switch.is_off(call)]
     first_in_routine = {ops.program.routine(n): n for n in sorted(evaluations, key=position)[::-1]}
     for node in first_in_routine.values():
         patch.note(
@@ -42,7 +45,8 @@ def check_casts(regions: Regions, ops: Operations, patch: Patch) -> None:
             "apex cast this call of the model too, and now it runs in fp32; "
             "put it under torch.autocast if it needs the speed or the memory",
         )
-    _check_half_inputs(regions, ops, is_evaluated=bool(evaluations))
+    _check_half_inputs(regions, ops, evaluations)
+    _check_existing_autocast(regions, switch, patch)
     _check_bce(regions, ops)
     _check_custom_backward(ops)
 
@@ -51,7 +55,7 @@ def _evaluations(regions: Regions, ops: Operations) -> Iterator[ast.Call]:
     program = ops.program
     for holder in ops.models.holders:
         call = program.call_of(holder) or program.call_of(program.parent(holder) or holder)
-        if call and ops.is_forward(call) and not regions.switch.is_off(call):
+        if call and ops.is_forward(call):
             is_in_module = getattr(program.routine(call), "name", "") in ("forward", "__call__")
             if not (is_in_module or regions.covers(call)):
                 yield call
@@ -62,25 +66,38 @@ def _evaluations(regions: Regions, ops: Operations) -> Iterator[ast.Call]:
             yield call
 
 
-def _check_half_inputs(regions: Regions, ops: Operations, is_evaluated: bool) -> None:
+def _check_half_inputs(regions: Regions, ops: Operations, evaluations: Sequence[ast.Call]) -> None:
     """A tensor that was halved by hand meets fp32 weights wherever autocast does not reach."""
     program = ops.program
     flow = Flow(ops.calls, lambda node: _same_dtype(program, node))
     for cast in _half_casts(ops):
         flow.add(cast)
+    files = {program.module(node) for node in ops.models.holders if node not in ops.models.doubtful}
+    # A callback that is given the model may be anywhere.
+    is_anywhere = any(ops.is_opaque(call) and not ops.is_forward(call) for call in evaluations)
     for node in flow.exits:
         call = program.call_around(node)
         in_module = any(methods([cls], "forward") for cls in _classes_around(program, node))
         if call is None:
-            is_exposed = is_evaluated and isinstance(program.parent(node), ast.Return | ast.Yield)
+            is_exposed = bool(evaluations) and not in_module and _feeds_a_loader(node, ops)
+        elif in_module:
+            is_exposed = bool(evaluations) and ops.is_sensitive(call)
         else:
-            is_exposed = ops.is_sensitive(call) and (is_evaluated or not in_module)
+            is_exposed = ops.is_sensitive(call) and (is_anywhere or program.module(call) in files)
         if is_exposed and not regions.covers(node):
             raise Obstacle(
                 node,
                 "a tensor that was cast to fp16 by hand may reach the model outside autocast",
                 "drop the cast, which autocast makes itself",
             )
+
+
+def _feeds_a_loader(node: ast.expr, ops: Operations) -> bool:
+    """Whether a value goes to a DataLoader or a loop, from a data set, transform or generator."""
+    function, parent = ops.program.routine(node), ops.program.parent(node)
+    if not (isinstance(function, Function) and isinstance(parent, ast.Return)):
+        return isinstance(parent, ast.Yield)
+    return function.name.startswith("__") or ops.calls.is_handed_out(function)
 
 
 def _classes_around(program: Program, node: ast.AST) -> Iterator[ast.ClassDef]:
@@ -118,6 +135,33 @@ def _same_dtype(program: Program, node: ast.expr) -> ast.expr | None:
     return call if last_name(call) in ("Variable", "from_numpy", "as_tensor", "tensor") else None
 
 
+def _check_existing_autocast(regions: Regions, switch: Switch, patch: Patch) -> None:
+    """apex ignored torch's autocast. A new block would override it, or be overridden by it."""
+    program, calls = regions.program, regions.calls
+    for module in program.mentioning("autocast"):
+        for call in (call for call in module.nodes(ast.Call) if last_name(call) == "autocast"):
+            owner = program.statement(call)
+            body = list(flatten(owner.body if isinstance(owner, ast.With | Function) else []))
+            flags = [k.value for k in call.keywords if k.arg == "enabled"]
+            flags += [a for a in call.args[:1] if "cuda.amp" in program.qualified(call.func)]
+            is_around = any(
+                statement in regions.inside
+                or calls.does(statement, lambda node: program.statement(node) in regions.inside)
+                for statement in body
+            )
+            is_fixed = all(isinstance(flag, ast.Constant) for flag in flags)
+            if (is_around and owner not in regions.inside and not regions.covers(owner)) or not (
+                is_fixed or switch.is_off(call)
+            ):
+                raise Obstacle(
+                    call,
+                    "this autocast and the one that replaces apex would override each other",
+                    "delete the apex branch and keep this one",
+                )
+            if any(is_constant(flag, False) for flag in flags):
+                patch.note(call, "apex ignored this, and now it does turn mixed precision off")
+
+
 def _check_bce(regions: Regions, ops: Operations) -> None:
     program = ops.program
 
@@ -128,7 +172,7 @@ def _check_bce(regions: Regions, ops: Operations) -> None:
         return any(isinstance(m, ast.Call) and program.qualified(m.func) in _BCE for m in made)
 
     if program.mentioning("BCELoss") or program.mentioning("binary_cross_entropy("):
-        for statement in (s for region in regions.found for s in flatten(region.statements)):
+        for statement in regions.inside:
             if node := ops.calls.does(statement, is_bce):
                 raise Obstacle(
                     node,

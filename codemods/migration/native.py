@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.program import Program
-from codemods.analysis.syntax import arguments, expressions, last_name, receiver, same
+from codemods.analysis.syntax import arguments, last_name, parts, receiver, same
 from codemods.edits import Code, Insert, Replace, Unwrap, Wrap
 from codemods.migration import hazards, members, unimport
 from codemods.migration.arms import Arms
 from codemods.migration.creation import creations
 from codemods.migration.enabled import render
+from codemods.migration.forwards import Forwards
 from codemods.migration.gradients import Gradients, Reads
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
@@ -23,7 +24,7 @@ from codemods.migration.regions import Regions
 from codemods.migration.setups import leftover, note_level, read_setup
 from codemods.migration.spelling import Spelling
 from codemods.migration.switch import Switch
-from codemods.migration.training import Backward, Unit, read_backward, trace
+from codemods.migration.training import Backward, Unit, note_other_optimizers, read_backward, trace
 from codemods.migration.uses import AmpFile, Use
 from codemods.migration.wiring import Wiring
 from codemods.model import Options
@@ -57,8 +58,7 @@ class _Rewrite:
         self.units = trace(self.setups, backwards, self.calls, self.switch)
         self.ops = Operations(self.calls, self.setups)
         self.reads = {u: Gradients(u, self.units, self.ops, self.switch).plan() for u in self.units}
-        trainers = {self.program.routine(backward.statement) for backward in backwards}
-        self.regions = Regions(self.units, trainers, self.ops, self.switch)
+        self.regions = Regions(Forwards(self.units, self.ops, self.switch).marks, self.ops)
         self.leftovers = {self.program.statement(s.call): leftover(s, patch) for s in self.setups}
         self.names: set[str] = set()
 
@@ -84,7 +84,8 @@ class _Rewrite:
 
     def run(self) -> None:
         if any(setup.levels != {"O0"} for setup in self.setups):
-            hazards.check_casts(self.regions, self.ops, self.patch)
+            hazards.check_casts(self.regions, self.switch, self.patch)
+        note_other_optimizers(self.units, self.calls, self.patch)
         for setup in self.setups:
             note_level(setup, self.patch)
         for unit in self.units:
@@ -140,6 +141,10 @@ class _Rewrite:
             patch.note(
                 steps[0], "an overflow now skips only the optimizers that it reaches, not all"
             )
+        for call in reads.timeline.after_discarding if len(unit.backwards) > 1 else ():
+            patch.note(
+                call, "an overflow in an earlier pass that was cleared no longer skips the step"
+            )
         for use in checkpoints:
             members.rewrite_checkpoint(use, scaler[use.node], self.spelling, patch)
 
@@ -158,9 +163,9 @@ class _Rewrite:
             enabled = render(creation.terms, self.spelling.quote(at))
             code = self.spelling.new_scaler(creation.target, enabled, at)
             is_attribute = isinstance(self.program.parent(at), ast.ClassDef)
-            self.patch.add(
-                Insert(at, "\n" * (is_attribute and creation.after) + code, creation.after)
-            )
+            if is_attribute:  # Set apart from the docstring or the first method.
+                code = f"\n{code}" if creation.after else f"{code}\n\n"
+            self.patch.add(Insert(at, code, creation.after))
         return wiring.at, is_always_on
 
     def _name(self, unit: Unit, needs: Sequence[ast.AST]) -> str:
@@ -185,12 +190,7 @@ class _Rewrite:
     def _rewrite_backward(self, backward: Backward, scaler: str, autocast: str) -> None:
         patch, statement, loss = self.patch, backward.statement, backward.loss
         scaled = Code(f"{scaler}.scale({{0}})", (loss,))
-        inner = [node for node in expressions(statement) if self.program.contains(loss, node)]
-        if any(
-            self.ops.computes(n)
-            or (isinstance(n, ast.Call) and self.calls.find(n, self.ops.computes))
-            for n in inner
-        ):
+        if any(self.calls.leads_to(node, self.ops.computes) for node in parts(loss)):
             name = "loss"
             while name in names_in(self.program.module(statement).tree):
                 name += "_"

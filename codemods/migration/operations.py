@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from codemods.analysis.calls import Calls
 from codemods.analysis.flow import Flow
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import arguments, last_name, receiver, root
+from codemods.analysis.syntax import arguments, expressions, last_name, receiver, root
 from codemods.migration.setups import Setup, items
 
 #: Tensor methods that return the same numbers in the same dtype.
@@ -33,6 +33,8 @@ _SENSITIVE = re.compile(
     r"|grid_sample|cdist|cosine_similarity|layer_norm|dot)\Z"
 )
 _WRAPPERS = re.compile(r"DataParallel|DDP|convert_sync|compile\Z|deepcopy")
+EVALUATES = re.compile(r"(?i)eval|valid|test|predict|infer|sampl|generat|(?:\b|_)val(?:\b|_)")
+NO_GRAD = ("no_grad", "inference_mode")
 _RUNS = re.compile(r"forward|generate|encode|decode|predict|infer|sample")
 
 
@@ -100,6 +102,20 @@ class Operations:
         name = last_name(node)
         is_class = name[:1].isupper()
         return not (name in _UNAFFECTED or is_class or self.calls.targets(node))
+
+    def interruption(self, statement: ast.stmt) -> ast.expr | None:
+        """What must not happen under autocast, which would cast it or outlive the block."""
+        pauses = (n for n in expressions(statement) if isinstance(n, ast.Yield | ast.YieldFrom))
+        return next(pauses, None) or self.calls.does(statement, self._is_update)
+
+    def _is_update(self, node: ast.expr) -> bool:
+        name = last_name(node)
+        return isinstance(node, ast.Call) and (
+            node in self.setup_calls
+            or name in ("backward", "scale_loss")
+            or (name == "step" and not arguments(node))
+            or self.program.qualified(node.func) == "torch.autograd.grad"
+        )
 
     def _holds_no_tensors(self, call: ast.Call) -> bool:
         library = self.program.qualified(root(call)).partition(".")[0]

@@ -19,7 +19,6 @@ min_loss_scale max_loss_scale""".split()
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "cast_model_type": (None,),
     "patch_torch_functions": (None, True),
-    "keep_batchnorm_fp32": (None, True, "True"),
     "master_weights": (None, True),
     "loss_scale": (None, "dynamic"),
     "cast_model_outputs": (None,),
@@ -68,7 +67,7 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
         value = named.get(option)
         if value and not all(is_constant(end, *harmless) for end in calls.sources(value)):
             raise Obstacle(value, f"torch.amp has no equivalent of this `{option}`", "leave it out")
-    for option in ("enabled", "opt_level", "num_losses", "verbosity"):
+    for option in ("enabled", "opt_level", "keep_batchnorm_fp32", "num_losses", "verbosity"):
         if option in named and not is_pure(named[option]):
             raise Obstacle(named[option], f"`{option}` comes from a call", "put it in a variable")
     return Setup(call, named["models"], named["optimizers"], named.get("enabled"), level, levels)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import ast
+import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from codemods.analysis.calls import Calls
+from codemods.analysis.module import Module
 from codemods.analysis.program import Program
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import Loop, is_pure, position
+from codemods.analysis.syntax import Loop, is_pure, parts, position
+
+_SETTINGS = re.compile(r"(?i)args|conf|cfg|opts?\Z|options|params|flags|hps")
+# Each one doubles the number of walks over the program.
+_MAX_SETTINGS = 4
 
 #: A test, and whether it holds.
 Condition: TypeAlias = tuple[ast.expr, bool]
@@ -33,8 +40,16 @@ class Switch:
         self.calls, self.program, self.answers = calls, calls.program, answers
         self.setups = setups
         self._keys: dict[ast.AST, str] = {}
-        first, *rest = [set(self._facts_at(call)) for call in setups]
-        self.facts = dict(first.intersection(*rest))
+        facts = {call: set(self._facts_at(call)) for call in setups}
+        self._shared = dict(set.intersection(*facts.values()))
+        #: A script that nothing else calls into knows which ``initialize`` has run: its own.
+        self._own: dict[Module, dict[str, bool]] = {}
+        for module in map(self.program.module, setups):
+            own = [
+                call for call in setups if module in map(self.program.module, calls.above([call]))
+            ]
+            if all(self.program.module(routine) is module for routine in calls.above(own)):
+                self._own[module] = dict(set.intersection(*(facts[call] for call in own)))
 
     def _facts_at(self, call: ast.Call) -> Iterator[tuple[str, bool]]:
         pending = [(branch.test, holds) for branch, holds in conditions(self.program, call)]
@@ -61,23 +76,50 @@ class Switch:
             for store in stores
         )
 
-    def truth(self, test: ast.expr) -> bool | None:
+    def scenarios(self, tests: Sequence[ast.expr]) -> Iterator[dict[str, bool]]:
+        """Every way in which those of the tests that are settings of the run can come out.
+
+        A path that took one arm of such a test and then the other does not exist.
+        """
+        plain = (_positive(test, True)[0] for test in tests if self.truth(test) is None)
+        keys = dict.fromkeys(self._key(test) for test in plain if self._is_setting(test))
+        chosen = list(keys)[:_MAX_SETTINGS]
+        for values in itertools.product((True, False), repeat=len(chosen)):
+            yield dict(zip(chosen, values, strict=True))
+
+    def _is_setting(self, test: ast.expr) -> bool:
+        """Whether it reads only options that are made once, like ``args.accumulation > 1``."""
+        program = self.program
+        for node in parts(test):
+            if isinstance(node, ast.Call | ast.Subscript) or program.instance_of(node):
+                return False
+            if isinstance(node, ast.Name) and not program.qualified(node):
+                made = self.calls.sources(node)
+                is_once = not any(isinstance(n, Loop) for m in made for n in program.ancestors(m))
+                owner = program.parent(node)
+                if not (is_once and _SETTINGS.search(node.id) and isinstance(owner, ast.Attribute)):
+                    return False
+        return all(self._is_steady(test, call) for call in self.setups)
+
+    def truth(self, test: ast.expr, assumed: Mapping[str, bool] | None = None) -> bool | None:
         if test in self.answers:
             return self.answers[test]
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            inner = self.truth(test.operand)
+            inner = self.truth(test.operand, assumed)
             return None if inner is None else not inner
         if isinstance(test, ast.BoolOp):
-            values, decisive = {self.truth(v) for v in test.values}, isinstance(test.op, ast.Or)
+            values = {self.truth(value, assumed) for value in test.values}
+            decisive = isinstance(test.op, ast.Or)
             if decisive in values or None not in values:
                 return decisive if decisive in values else not decisive
-        if not self.facts or not is_pure(test):
+        facts = self._own.get(self.program.module(test), self._shared)
+        if not (facts or assumed) or not is_pure(test):
             return None
         key = self._key(test)
-        known = self.facts.get(key)
+        known = facts.get(key, (assumed or {}).get(key))
         if known is None and " == '" in key:  # A value cannot equal two different strings.
             subject = key.partition(" == '")[0] + " == '"
-            if any(holds and fact.startswith(subject) for fact, holds in self.facts.items()):
+            if any(holds and fact.startswith(subject) for fact, holds in facts.items()):
                 known = False
         return None if known is None else known != _is_negative(test)
 

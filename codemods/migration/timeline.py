@@ -9,16 +9,26 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
 from typing import TypeAlias
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.program import Routine
 from codemods.analysis.scopes import Comprehension, Function
-from codemods.analysis.syntax import Loop, blocks, expressions, is_constant, last_name, receiver
+from codemods.analysis.syntax import (
+    Loop,
+    blocks,
+    expressions,
+    flatten,
+    is_constant,
+    last_name,
+    position,
+    receiver,
+)
+from codemods.analysis.syntax import calls as calls_in
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.switch import Switch
+from codemods.migration.switch import Switch, conditions
 from codemods.migration.training import Unit
 
 
@@ -35,13 +45,22 @@ class Grads(Enum):
     DISCARDED = auto()
     #: From a backward pass that amp never saw.
     PLAIN = auto()
+    #: Scaled gradients on top of plain ones, or the other way round.
     MIXED = auto()
+    #: Scaled gradients on top of those that the last step used.
+    STALE = auto()
 
 
 States: TypeAlias = frozenset[Grads]
 SCALED: States = frozenset({Grads.FRESH, Grads.SCALED})
 _NOTHING: States = frozenset()
 _CLEAN: States = frozenset({Grads.NONE})
+_WITH_SCALED = {
+    Grads.PLAIN: Grads.MIXED,
+    Grads.MIXED: Grads.MIXED,
+    Grads.STEPPED: Grads.STALE,
+    Grads.STALE: Grads.STALE,
+}
 
 
 class Timeline:
@@ -64,11 +83,47 @@ class Timeline:
         self.setups = {setup.call for setup in unit.setups}
         #: The states in which each statement is reached, in the order first reached.
         self.before: dict[ast.stmt, States] = defaultdict(frozenset)
+        #: The backward passes that may follow one whose gradients were thrown away.
+        self.after_discarding: set[ast.Call] = set()
         self._stack: list[Routine] = []
         self._exits: dict[type[ast.stmt], States] = defaultdict(frozenset)
         self._results: dict[tuple[Routine, States], States] = {}
-        self.routines = self._routines()
-        self._run()
+        self._assumed: Mapping[str, bool] = {}
+        self.routines = calls.above([*self.setups, *unit.steps, *(b.call for b in unit.backwards)])
+        self._stepping = calls.above(unit.steps)
+        for assumed in switch.scenarios(self._branches()):
+            self._assumed = assumed
+            self._results.clear()
+            self._run()
+
+    def enters(self, call: ast.Call) -> bool:
+        """Whether a call is a backward pass, or leads to one, a step or ``initialize``."""
+        return call in self.known or any(f in self.routines for f in self.calls.targets(call))
+
+    def is_over(self, statement: ast.stmt, seen: Collection[Routine] = ()) -> bool:
+        """Whether no step can follow, so that what is left in the gradients does not matter."""
+        program = self.program
+        routine = program.routine(statement)
+        loops = [outer for outer in program.ancestors(statement) if isinstance(outer, Loop)]
+        start = position([statement, *loops][-1])
+        later = (s for s in flatten(routine.body) if position(s) >= start)
+        events = (
+            call for s in later if loops or not seen or s is not statement for call in calls_in(s)
+        )
+        if routine in seen or any(call in self.unit.steps or self.enters(call) for call in events):
+            return False
+        if not isinstance(routine, Function):
+            return True
+        callers = [program.statement(call) for call in self.calls.callers(routine)]
+        is_seen = bool(callers) and not self.calls.is_handed_out(routine)
+        return is_seen and all(self.is_over(caller, [*seen, routine]) for caller in callers)
+
+    def _branches(self) -> list[ast.expr]:
+        """The tests that decide whether a backward pass, a step or a clearing happens."""
+        statements = (s for routine in self.routines for s in flatten(routine.body))
+        events = (call for s in statements for call in calls_in(s))
+        ours = (c for c in events if c in self.backwards or c in self.unit.steps or self._clears(c))
+        return [branch.test for call in ours for branch, _ in conditions(self.program, call)]
 
     def scaled_steps(self) -> list[ast.Call]:
         """The steps that follow a scaled backward pass. The others stay as they are."""
@@ -78,6 +133,12 @@ class Timeline:
             beside_setup = self.program.routine(step) in map(self.program.routine, self.setups)
             if states and states <= {*SCALED, Grads.UNSCALED}:
                 found.append(step)
+            elif Grads.STALE in states:
+                raise Obstacle(
+                    step,
+                    "the gradients of the last step may not have been cleared before this one",
+                    "call `zero_grad()` after every step",
+                )
             elif Grads.MIXED in states:
                 raise Obstacle(
                     step,
@@ -92,16 +153,6 @@ class Timeline:
                 )
         if not found:
             raise Obstacle(self.unit.steps[0], "no path leads from `scale_loss` to this step")
-        return found
-
-    def _routines(self) -> list[Routine]:
-        """Those that set up, run backward or step, and all that call them."""
-        sites = [*self.setups, *self.unit.steps, *(b.statement for b in self.unit.backwards)]
-        found = list(dict.fromkeys(map(self.program.routine, sites)))
-        for routine in found:
-            if isinstance(routine, Function):
-                callers = dict.fromkeys(map(self.program.routine, self.calls.callers(routine)))
-                found += [caller for caller in callers if caller not in found]
         return found
 
     def _run(self) -> None:
@@ -124,7 +175,8 @@ class Timeline:
             outer, self._exits = self._exits, defaultdict(frozenset)
             self._stack.append(routine)
             after = self._block(routine.body, states)
-            self._results[routine, states] = after | self._exits[ast.Return]
+            after |= self._exits[ast.Return]
+            self._results[routine, states] = _aged(after) if routine in self._stepping else after
             self._stack.pop()
             self._exits = outer
         return self._results[routine, states]
@@ -146,7 +198,7 @@ class Timeline:
             self._exits[type(statement)] |= states
             return _NOTHING
         if isinstance(statement, ast.If):
-            truth = self.switch.truth(statement.test)
+            truth = self.switch.truth(statement.test, self._assumed)
             body = self._block(statement.body, _NOTHING if truth is False else states)
             return body | self._block(statement.orelse, _NOTHING if truth else states)
         if isinstance(statement, Loop):
@@ -172,7 +224,12 @@ class Timeline:
         is_endless = isinstance(loop, ast.While) and is_constant(loop.test, True, 1)
         breaks = self._exits[ast.Break]
         self._exits.update(outer.items())
-        return self._block(loop.orelse, _NOTHING if is_endless else ends) | breaks
+        after = self._block(loop.orelse, _NOTHING if is_endless else ends) | breaks
+        inner = (call for statement in flatten(loop.body) for call in calls_in(statement))
+        return _aged(after) if any(map(self._steps, inner)) else after
+
+    def _steps(self, call: ast.Call) -> bool:
+        return call in self.unit.steps or any(f in self._stepping for f in self.calls.targets(call))
 
     def _evaluate(self, statement: ast.stmt, states: States) -> States:
         for node in expressions(statement):
@@ -199,7 +256,7 @@ class Timeline:
         if callees := [f for f in self.calls.targets(node) if f in self.routines]:
             return _NOTHING.union(*(self._call(callee, states) for callee in callees))
         if self._is_plain_backward(node) or self.calls.find(node, self._is_plain_backward):
-            mixing = {*SCALED, Grads.UNSCALED, Grads.MIXED}
+            mixing = {*SCALED, Grads.UNSCALED, Grads.MIXED, Grads.STALE}
             states = frozenset(Grads.MIXED if s in mixing else Grads.PLAIN for s in states)
         return self._after_clearing(node, states) if self.calls.find(node, self._clears) else states
 
@@ -221,24 +278,19 @@ class Timeline:
         is_ours = (self.is_alone or owner in self.unit.holders) and not self.unit.is_joint
         changes = dict.fromkeys((Grads.STEPPED, Grads.PLAIN), Grads.NONE)
         if is_ours:
-            changes |= dict.fromkeys((*SCALED, Grads.MIXED), Grads.DISCARDED)
+            changes |= dict.fromkeys((*SCALED, Grads.MIXED, Grads.STALE), Grads.DISCARDED)
         return frozenset(changes.get(state, state) for state in states)
 
     def _after_backward(self, node: ast.Call, states: States) -> States:
         if Grads.UNSCALED in states:
             raise Obstacle(node, "a backward pass may follow `unscale_` with no step between")
-        if Grads.STEPPED in states:
-            raise Obstacle(
-                node,
-                "the gradients of the last step may not have been cleared before this backward pass",
-                "call `zero_grad()` after every step",
-            )
         if self.unit.is_plural and states & SCALED:
             raise Obstacle(
                 node, "several optimizers accumulate in turn, so each needs its own scaler"
             )
-        mixing = (Grads.PLAIN, Grads.MIXED)
-        return frozenset(Grads.MIXED if state in mixing else Grads.FRESH for state in states)
+        if Grads.DISCARDED in states:
+            self.after_discarding.add(node)
+        return frozenset(_WITH_SCALED.get(state, Grads.FRESH) for state in states)
 
 
 def _aged(states: States) -> States:

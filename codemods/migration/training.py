@@ -24,6 +24,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.syntax import calls as calls_in
 from codemods.migration.obstacle import Obstacle
+from codemods.migration.patch import Patch
 from codemods.migration.setups import Setup, items, named_arguments
 from codemods.migration.switch import Switch
 from codemods.migration.uses import member_of_amp
@@ -32,7 +33,7 @@ _SCALE_LOSS = "loss optimizers loss_id model delay_unscale delay_overflow_check"
 _OPTIMIZER_METHODS = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
 #: Callees that look at an optimizer, schedule it or save it, and never step it.
 _NEVER_STEPS = re.compile(
-    r"(?i)schedul|warmup|checkpoint|(?-i:LR)|_lr\b|\b(save|format|info|debug)$"
+    r"(?i)schedul|warmup|checkpoint|ParamsHandler|(?-i:LR)|_lr\b|\b(save|format|info|debug)$"
 )
 
 
@@ -142,6 +143,12 @@ def trace(
     for unit in units:
         unit.steps.sort(key=position)
         _check(unit, calls)
+    # Scripts that never run together can each make a scaler for the code that they share.
+    scripts = [set(calls.above(unit.members)) for unit in units]
+    if sum(map(len, scripts)) == len(set().union(*scripts)) and not any(u.is_joint for u in units):
+        modules = [{calls.program.module(routine) for routine in script} for script in scripts]
+        if sum(map(len, modules)) == len(set().union(*modules)):
+            _merge(units, units[:])
     return units
 
 
@@ -209,6 +216,7 @@ def _check_exit(node: ast.expr, setup: Setup, calls: Calls, switch: Switch) -> N
         return
     cls = program.class_of(program.routine(call)) if last_name(call) == "__init__" else None
     labels = [name or ast.unparse(call.func), *map(ast.unparse, cls.bases if cls else ())]
+    labels += map(ast.unparse, getattr(program.parent(call), "targets", ()))
     if not any(map(_NEVER_STEPS.search, labels)):
         raise Obstacle(
             node,
@@ -269,3 +277,18 @@ def _check(unit: Unit, calls: Calls) -> None:
             "optimizers that share a loss do not always step together, as a shared scaler needs",
             "step them one after the other",
         )
+
+
+def note_other_optimizers(units: Sequence[Unit], calls: Calls, patch: Patch) -> None:
+    known = {step for unit in units for step in unit.steps}
+    for routine in dict.fromkeys(map(calls.program.routine, known)):
+        for call in (call for s in flatten(routine.body) for call in calls_in(s)):
+            owner = receiver(call) if last_name(call) == "step" and call not in known else None
+            name = last_name(owner)
+            is_optimizer = "opt" in name.lower() and not _NEVER_STEPS.search(name)
+            if is_optimizer and not any(owner in unit.holders for unit in units):
+                patch.note(
+                    call,
+                    f"`{name}` never went through `initialize` and is left alone; gradients that "
+                    "it gets from a scaled loss are not unscaled, just as under apex",
+                )

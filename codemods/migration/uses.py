@@ -39,6 +39,16 @@ class AmpFile:
     on_apex: bool = False
 
     @property
+    def initializes(self) -> bool:
+        return any(use.member in ("initialize", "init") for use in self.uses)
+
+    @property
+    def is_neutral(self) -> bool:
+        """Whether its native form also works in a script that runs on the shim."""
+        casts = ("disable_casts", "float_function", "half_function")
+        return bool(self.uses) and all(use.member in casts for use in self.uses)
+
+    @property
     def first(self) -> ast.AST:
         return self.module.statement(self.imports[0]) if self.imports else self.uses[0].node
 

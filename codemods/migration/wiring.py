@@ -55,13 +55,13 @@ class Wiring:
 
     def above(self, nodes: Iterable[ast.AST]) -> list[Routine]:
         """The routines that hold, enclose or call their way to any of the nodes."""
-        found = list(dict.fromkeys(map(self.program.routine, nodes)))
-        for routine in found:
-            if isinstance(routine, Function):
-                outer = [self.program.routine(routine)]
-                outer = outer if isinstance(outer[0], Function) else []
-                outer += map(self.program.routine, self.calls.callers(routine))
-                found += [other for other in dict.fromkeys(outer) if other not in found]
+        found: list[Routine] = []
+        pending = list(nodes)
+        while new := [routine for routine in self.calls.above(pending) if routine not in found]:
+            found += new
+            pending = [
+                r for r in new if isinstance(r, Function) and self.program.module(r).function(r)
+            ]
         return found
 
     def _settle(self, origin: Origin, through: list[Routine]) -> None:
