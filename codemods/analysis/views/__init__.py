@@ -1,0 +1,64 @@
+"""Find in-place writes to the views that autograd refuses to update.
+
+``leads`` picks, from the text, the functions worth a look. ``exploration`` executes each of them
+abstractly in a ``run``, alone and under its callers, which records every write and who can see
+it. ``verdicts`` turns the faulty writes into findings, with a fix from ``rebind`` or ``reslice``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
+
+from codemods.analysis.views import leads
+
+if TYPE_CHECKING:
+    import ast
+
+    from codemods.analysis.module import Module
+    from codemods.model import Finding, Fix
+
+
+class Fault(Enum):
+    PIECE = auto()
+    BASE = auto()
+    FUNCTION = auto()
+    NO_GRAD = auto()
+
+
+class Verdict(NamedTuple):
+    fault: Fault
+    node: ast.expr
+    message: str
+    fix: Fix | None
+
+
+# The rules share one analysis of each file.
+_known: WeakKeyDictionary[Module, list[Verdict]] = WeakKeyDictionary()
+
+
+def has_leads(text: str) -> bool:
+    """The trigger of the view rules."""
+    return bool(leads.find(text))
+
+
+def findings(module: Module, fault: Fault, code: str) -> Iterator[Finding]:
+    if module not in _known:
+        _known[module] = _verdicts(module) if has_leads(module.source.text) else []
+    for verdict in _known[module]:
+        if verdict.fault is fault:
+            yield module.finding(verdict.node, code, verdict.message, verdict.fix)
+
+
+def _verdicts(module: Module) -> list[Verdict]:
+    # Most runs of the hook meet no lead, and need not pay for importing the analysis.
+    from codemods.analysis.views.exploration import Exploration
+
+    found = Exploration(module)
+    if not found.faults:
+        return []
+    from codemods.analysis.views.verdicts import Verdicts
+
+    return list(Verdicts(found))

@@ -1,0 +1,129 @@
+"""Choose which functions of a file to run, and gather what the runs found."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from codemods.analysis.module import Module
+from codemods.analysis.views import leads, roots
+from codemods.analysis.views.calls import Skipped
+from codemods.analysis.views.roots import Root
+from codemods.analysis.views.run import MAX_DEPTH, Context, Run
+from codemods.analysis.views.values import (
+    Closure,
+    Cut,
+    Deferred,
+    Imported,
+    Instance,
+    Proof,
+    Site,
+    Values,
+    data_in,
+)
+from codemods.analysis.views.writes import Write
+
+
+class Summary(NamedTuple):
+    """What a function does for any caller."""
+
+    gives_pieces: bool
+    #: Whether a write is a fault, or can be fixed, only for some arguments.
+    depends_on_arguments: bool
+
+
+class Exploration:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.context = Context(module)
+        #: Every execution of each write and each cut, as a function's own and under its callers.
+        self.writes: dict[ast.expr, list[Write]] = defaultdict(list)
+        self.cuts: dict[ast.expr, list[Cut]] = defaultdict(list)
+        self._done: set[tuple[Module, Root]] = set()
+        self._explore()
+        self.faults = [ws[0].site for ws in self.writes.values() if any(map(self._counts, ws))]
+        self._confirm()
+
+    def _explore(self) -> None:
+        """Follow each lead, and go on to the callers wherever they may change the outcome."""
+        queue = deque(roots.around(self.module, leads.find(self.module.source.text)))
+        focus = self.context.focus
+        while queue:
+            root = queue.popleft()
+            summary = _summarise(*self._settle(self.module, root))
+            if root is not None and root not in focus and any(summary):
+                focus.add(root)
+                queue += [c for c in roots.callers(self.module, root) if c not in queue]
+
+    def _confirm(self) -> None:
+        """A fix must suit every caller, so run each function to be changed with none in mind."""
+        writes = [write for site in self.faults for write in self.writes[site.node]]
+        arguments = [write.site for write in writes if not write.steps]
+        self.context.watched.update(site.node for site in arguments)
+        cuts = [cut.site for write in writes for cut in (*write.refused, *write.spoiled)]
+        stale = {site[:2] for site in arguments}
+        for key in dict.fromkeys(site[:2] for site in (*self.faults, *cuts)):
+            if key in stale or key not in self._done:
+                self._settle(*key)
+
+    def _settle(self, module: Module, root: Root) -> tuple[Run, Values]:
+        """Run a function, and again for as long as a call that was not entered may matter."""
+        for attempt in range(MAX_DEPTH, -1, -1):
+            run, result = roots.run(self.context, module, root)
+            doubtful = self._doubtful(run)
+            if not doubtful:
+                break
+            self.context.focus.update(skipped.node for skipped in doubtful)
+            for write in run.writes:
+                write.seen |= not attempt  # By what is left unread.
+        self._done.add((module, root))
+        for write in run.writes:
+            self.writes[write.site.node].append(write)
+        for cut in run.cuts:
+            self.cuts[cut.site.node].append(cut)
+        return run, result
+
+    def _doubtful(self, run: Run) -> list[Skipped]:
+        """The calls that touch the memory of a fault, or may have made a piece that is written."""
+        written = {data.storage for write in run.writes for data in write.targets}
+        faulty = {
+            data.storage
+            for write in run.writes
+            if write.refused or write.spoiled or write.site.node in self.context.watched
+            for data in write.targets
+        }
+        return [
+            skipped
+            for skipped in run.skipped
+            if skipped.node not in self.context.focus
+            and (
+                not faulty.isdisjoint((skipped.result, *skipped.arguments))
+                or (skipped.result in written and self._may_give_pieces(skipped))
+            )
+        ]
+
+    def _may_give_pieces(self, skipped: Skipped) -> bool:
+        """Whether a callee lies in another file that makes pieces. Ours have their own leads."""
+        callee = skipped.callee.cls if isinstance(skipped.callee, Deferred) else skipped.callee
+        if isinstance(callee, Imported):
+            return self.context.symbols.mentions(callee, leads.makes_pieces)
+        assert isinstance(callee, Closure | Instance)
+        module = callee.module if isinstance(callee, Closure) else callee.cls.module
+        return module is not self.module and leads.makes_pieces(module.source.text)
+
+    def _counts(self, write: Write) -> bool:
+        site: Site = write.site
+        if site.module is not self.module or not (write.refused or write.spoiled):
+            return False
+        return not roots.runs_without_gradients(self.context, site.function)
+
+
+def _summarise(run: Run, result: Values) -> Summary:
+    def depends(write: Write) -> bool:
+        if write.refused or write.spoiled:
+            return write.seen or not write.refused
+        return write.tracked and any(data.storage in run.doubts for data in write.targets)
+
+    gives_pieces = any(cut.proof is not Proof.NAME for d in data_in(result) for cut in d.cuts)
+    return Summary(gives_pieces, any(map(depends, run.writes)))

@@ -1,0 +1,101 @@
+"""Signs, in the text of a function, of what type a value has."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from codemods.analysis.views import operations
+from codemods.analysis.views.values import NUMBER, OTHER, TEXT, Data, Kind, Storage, Values
+
+_OPTIONAL = re.compile(r"(?:\w+\.)?Optional\[(.*)\]|(.*) \| None|None \| (.*)")
+_TENSOR = re.compile(r"(?:\w+\.)*(?:Float|Half|Double)?Tensor|(?:\w+\.)*Parameter")
+_NO_GRADIENT = re.compile(r"(?:\w+\.)*(?:Long|Int|Byte|Bool)Tensor")
+_ONE_TENSOR = re.compile(r"(?:\w+_)?(?:tensor|image|img)")
+_STATISTIC = re.compile(r"\w*(?:mean|std)s?", re.IGNORECASE)
+
+
+def declared(annotation: ast.expr | None) -> Values:
+    """The value of a parameter of which only the annotation is known."""
+    text = ast.unparse(annotation).strip("'") if annotation else ""
+    if optional := _OPTIONAL.fullmatch(text):
+        text = "".join(filter(None, optional.groups()))
+    if text in ("int", "float", "bool"):
+        return (NUMBER,)
+    if text in ("str", "bytes"):
+        return (TEXT,)
+    if _NO_GRADIENT.fullmatch(text):
+        return (OTHER,)
+    if text.endswith("ndarray") and "|" not in text:
+        return (Data(Storage(shared=True), Kind.NUMPY),)
+    kind = Kind.TENSOR if _TENSOR.fullmatch(text) else Kind.UNKNOWN
+    return (Data(Storage(shared=True, given=True), kind),)
+
+
+class Usage:
+    """How functions use their variables."""
+
+    def __init__(self) -> None:
+        self._uses: dict[ast.AST, dict[str, list[tuple[ast.Name, ast.AST]]]] = {}
+
+    def kind(self, function: ast.AST | None, node: ast.expr) -> Kind:
+        """What the other uses of a variable, between two assignments, say of its type."""
+        if not isinstance(node, ast.Name) or function is None:
+            return Kind.UNKNOWN
+        uses = self._of(function).get(node.id, [])
+        if any(_callee(parent) in ("isinstance", "is_tensor", "type") for _, parent in uses):
+            return Kind.UNKNOWN  # The function takes more than one type.
+        stores = [
+            name.lineno
+            for name, parent in uses
+            if isinstance(name.ctx, ast.Store) and not isinstance(parent, ast.AugAssign)
+        ]
+        first = max((line for line in stores if line < node.lineno), default=0)
+        last = min((line for line in stores if line >= node.lineno), default=math.inf)
+        kinds = (_kind_of_use(name, parent) for name, parent in uses if first < name.lineno <= last)
+        return max(kinds, default=Kind.UNKNOWN)
+
+    def _of(self, function: ast.AST) -> dict[str, list[tuple[ast.Name, ast.AST]]]:
+        if function not in self._uses:
+            uses = self._uses[function] = defaultdict(list)
+            for parent in ast.walk(function):
+                for child in ast.iter_child_nodes(parent):
+                    if isinstance(child, ast.Name):
+                        uses[child.id].append((child, parent))
+        return self._uses[function]
+
+
+def named_like_a_tensor(node: ast.expr, beside: Sequence[ast.expr]) -> bool:
+    """Whether it is called ``tensor`` or ``image``, or is zipped with channel statistics."""
+    if any(_STATISTIC.fullmatch(last_name(other)) for other in beside):
+        return True
+    return isinstance(node, ast.Name) and _ONE_TENSOR.fullmatch(node.id) is not None
+
+
+def last_name(node: ast.expr) -> str:
+    """``c`` for ``a.b.c``; empty for anything but a name or an attribute."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _callee(node: ast.AST) -> str:
+    return last_name(node.func) if isinstance(node, ast.Call) else ""
+
+
+def _kind_of_use(name: ast.Name, parent: ast.AST) -> Kind:
+    if isinstance(parent, ast.Attribute):
+        if parent.attr == "size":  # An attribute of arrays and images too.
+            return Kind.ARRAY
+        if parent.attr in operations.TENSOR_METHODS or operations.written_by(parent.attr):
+            return Kind.TENSOR
+        return Kind.ARRAY if parent.attr in operations.ARRAY_METHODS else Kind.UNKNOWN
+    if isinstance(parent, ast.Call) and isinstance(parent.func, ast.Attribute):
+        is_torch = last_name(parent.func.value) in ("torch", "F", "functional")
+        takes_tensor = parent.func.attr in operations.NEW_TENSOR - operations.TAKES_SEQUENCE
+        if is_torch and takes_tensor and parent.args[:1] == [name]:
+            return Kind.TENSOR
+    return Kind.UNKNOWN

@@ -1,0 +1,146 @@
+"""What reading, keeping and saving a value means for the writes made so far."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from codemods.analysis.views import operations
+from codemods.analysis.views.state import Frame, Saved
+from codemods.analysis.views.values import (
+    Closure,
+    Cut,
+    Data,
+    Grad,
+    Items,
+    Kind,
+    Link,
+    Proof,
+    Storage,
+    Value,
+    Values,
+    contents,
+    data_in,
+    now,
+    union,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.views.run import Run
+    from codemods.analysis.views.writes import Write
+
+
+class Memory:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.cuts: dict[Storage, list[Cut]] = defaultdict(list)
+        #: Values that something we do not follow holds on to.
+        self._kept: dict[Storage, set[Data]] = defaultdict(set)
+        self.kept_containers: set[int] = set()
+        #: Storages that have a gradient because one was written into them.
+        self._gained: set[Storage] = set()
+
+    def grad(self, data: Data) -> Grad:
+        return Grad.YES if data.storage in self._gained and data.link is Link.GRAPH else data.grad
+
+    def absorb(self, targets: Iterable[Data], operands: Iterable[Data]) -> None:
+        if self._run.state.grad_on and Grad.YES in map(self.grad, operands):
+            self._gained.update(data.storage for data in targets if data.link is Link.GRAPH)
+
+    def use(self, values: Iterable[Value], *, tracked: bool = True) -> None:
+        """Read the values. ``tracked`` is False for a read that autograd takes no part in."""
+        state = self._run.state
+        for value in contents(values):
+            if isinstance(value, Closure) and value.frame:
+                self.keep(data_in(self.mentioned(value.frame, value.node)))
+            elif isinstance(value, Data) and value.storage in state.written:
+                self.observe(value)
+                if tracked and state.grad_on:
+                    self._use_spoiled(value)
+
+    def measure(self, values: Values) -> None:
+        """Read only shapes, which most writes leave alone."""
+        for data in data_in(values):
+            for write in self._run.state.written.get(data.storage, ()):
+                if any(step.operation in operations.SHAPE_WRITES for step in write.steps):
+                    self._observe(write, data)
+
+    def observe(self, data: Data, ignore: Write | None = None) -> None:
+        for write in self._run.state.written.get(data.storage, ()):
+            if write is not ignore:
+                self._observe(write, data)
+
+    def keep(self, values: Sequence[Value], *, tracked: bool = False) -> None:
+        """Hand the values to something that may read them at any later time."""
+        self.use(values, tracked=tracked)
+        for value in contents(values):
+            if isinstance(value, Data):
+                self._kept[value.storage].add(value)
+            elif isinstance(value, Items) and value.identity is not None:
+                self.kept_containers.add(value.identity)
+
+    def is_kept(self, target: Data, ignore: Write) -> bool:
+        kept = self._kept.get(target.storage, ())
+        return any(data.overlaps(target) and ignore not in data.sees for data in kept)
+
+    def mentioned(self, frame: Frame, node: ast.AST) -> Values:
+        """The values of all local names in code that runs at a time we cannot tell."""
+        names = sorted({child.id for child in ast.walk(node) if isinstance(child, ast.Name)})
+        return union(*(self._run.local(frame, name) or () for name in names))
+
+    def save(self, values: Iterable[Data], *, surely: bool) -> None:
+        state = self._run.state
+        for data in values if state.grad_on else ():
+            if data.link is not Link.NONE:
+                earlier = state.saved.get(data.storage, frozenset())
+                state.saved[data.storage] = earlier | {Saved(data, surely, now())}
+
+    def save_operands(
+        self, operation: str, first: list[Data], others: list[Data], *, in_place: bool = False
+    ) -> None:
+        """Note what ``backward`` will need. In place, autograd copies the first operand itself."""
+        if operation in operations.SAVES_NOTHING or operation in operations.SAVES_RESULT:
+            return
+        if operation in operations.PRODUCTS or operation in operations.QUOTIENTS:
+            if not in_place and self._learns(others):
+                self.save(first, surely=True)
+            if self._learns(first):
+                self.save(others, surely=True)
+        elif any(self.grad(data) is not Grad.NO for data in (*first, *others)):
+            surely = operation in operations.SAVES_INPUT
+            self.save(others if in_place else (*first, *others), surely=surely)
+
+    def spoiled(self, write: Write, piece: Data) -> list[Cut]:
+        """The cuts of ``piece`` that autograd no longer accepts after ``write``."""
+        if write in piece.spared or self.grad(piece) is Grad.NO:
+            return []
+        if not any(
+            target.storage is piece.storage
+            and target.link is not Link.NONE
+            and target.route[: len(piece.route)] == piece.route
+            and not any(isinstance(key, ast.AST) for key in target.route[len(piece.route) :])
+            for target in write.targets
+        ):
+            return []
+        return [cut for cut in piece.cuts if cut.proof is Proof.SHOWN and cut.time < write.ended]
+
+    def _learns(self, operands: Iterable[Data]) -> bool:
+        """Whether one may need a gradient. An operand of unknown type counts as a number."""
+        return any(
+            self.grad(data) is Grad.YES or (data.kind is Kind.TENSOR and data.grad is Grad.MAYBE)
+            for data in operands
+        )
+
+    def _observe(self, write: Write, data: Data) -> None:
+        if write in data.sees:
+            write.reread |= write in data.rereads
+        elif write not in data.spared and any(map(data.overlaps, write.targets)):
+            write.seen = True
+
+    def _use_spoiled(self, piece: Data) -> None:
+        for write in self._run.state.written[piece.storage] if piece.cuts else ():
+            for cut in self.spoiled(write, piece):
+                if write.spoiled.get(cut) is None:
+                    write.spoiled[cut] = self._run.line

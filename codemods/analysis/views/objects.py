@@ -1,0 +1,136 @@
+"""Attributes, of modules, classes and the project's own objects."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from codemods.analysis.scopes import Function
+from codemods.analysis.views import functions, tensors
+from codemods.analysis.views.hints import last_name
+from codemods.analysis.views.outline import statements
+from codemods.analysis.views.state import Frame
+from codemods.analysis.views.symbols import extended
+from codemods.analysis.views.values import (
+    NONE,
+    Apply,
+    Class,
+    Closure,
+    Data,
+    Deferred,
+    Grad,
+    Imported,
+    Instance,
+    Kind,
+    Layer,
+    Library,
+    Storage,
+    Value,
+    Values,
+    union,
+    unknown,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.views.run import Run
+
+
+def attribute(run: Run, frame: Frame, node: ast.expr, owners: Values, name: str) -> Values:
+    found = (_attribute(run, frame, node, owner, name) for owner in owners if owner != NONE)
+    return union(*found) or unknown()
+
+
+def store(run: Run, owners: Values, name: str, values: Values) -> None:
+    run.memory.keep(values)
+    for owner in owners:
+        if isinstance(owner, Instance):
+            run.state.variables[owner, name] = values
+
+
+def member(run: Run, instance: Instance, name: str) -> Values:
+    """An attribute or a method of an object. Empty if we cannot find it."""
+    if (instance, name) in run.state.variables:
+        return run.state.variables[instance, name]
+    values = _attributes(run, instance).get(name, ())
+    if name in _reassigned(run, instance.cls):
+        values = union(values, unknown())
+    if not values:
+        return bind(run.symbols.member(instance.cls, name), instance)
+    store(run, (instance,), name, values)
+    return values
+
+
+def bind(members: Values, owner: Instance | Class) -> Values:
+    """Give methods their first argument."""
+
+    def bound(value: Value) -> Value:
+        if not isinstance(value, Closure) or isinstance(value.node, ast.Lambda):
+            return value
+        decorators = set(map(last_name, value.node.decorator_list))
+        if "classmethod" in decorators:
+            return replace(value, bound=(owner.cls if isinstance(owner, Instance) else owner,))
+        if decorators & {"property", "cached_property", "setter"}:
+            return unknown()[0]
+        is_static = "staticmethod" in decorators or isinstance(owner, Class)
+        return value if is_static else replace(value, bound=(owner,))
+
+    return tuple(map(bound, members))
+
+
+def _attribute(run: Run, frame: Frame, node: ast.expr, owner: Value, name: str) -> Values:
+    match owner:
+        case Library() | Imported():
+            return (extended(owner, name),)
+        case Data():
+            return tensors.attribute(run, frame, owner, node, name)
+        case Deferred():
+            return attribute(run, frame, node, run.symbols.made(owner), name)
+        case Instance():
+            values = member(run, owner, name)
+            if not values:
+                is_parameter = name in tensors.PARAMETERS
+                values = _parameter() if is_parameter else unknown()
+                store(run, (owner,), name, values)
+            return values
+        case Class():
+            if name == "apply" and functions.is_autograd_function(run, owner):
+                return (Apply(owner),)
+            values = bind(run.symbols.member(owner, name), owner)
+            run.memory.keep(values)
+            return values or unknown()
+        case Layer() if name in tensors.PARAMETERS:
+            return _parameter()
+    return unknown()
+
+
+def _parameter() -> Values:
+    return (Data(Storage(shared=True), Kind.TENSOR, Grad.YES, leaf=True),)
+
+
+def _attributes(run: Run, instance: Instance) -> dict[str, Values]:
+    if instance.attributes is None:
+        instance.attributes = {}
+        aside = run.aside()
+        for method in bind(run.symbols.member(instance.cls, "__init__"), instance):
+            if isinstance(method, Closure):
+                functions.enter(aside, method, instance.arguments)
+        variables = aside.state.variables.items()
+        instance.attributes = {name: v for (owner, name), v in variables if owner is instance}
+    return instance.attributes
+
+
+def _reassigned(run: Run, cls: Class) -> set[str]:
+    """The attributes that may no longer be what ``__init__`` made them."""
+    known = run.context.reassigned
+    if cls not in known:
+        known[cls] = {
+            target.attr
+            for method in cls.node.body
+            if isinstance(method, Function) and method.name != "__init__"
+            for statement in statements(method.body)
+            for group in getattr(statement, "targets", [getattr(statement, "target", None)])
+            for target in getattr(group, "elts", [group])
+            if isinstance(target, ast.Attribute)
+        }
+    return known[cls]

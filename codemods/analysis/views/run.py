@@ -1,0 +1,127 @@
+"""One abstract execution of a function, or of a file's top level, through what it calls."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from codemods.analysis.module import Module
+from codemods.analysis.views import calls, expressions, statements
+from codemods.analysis.views.hints import Usage
+from codemods.analysis.views.memory import Memory
+from codemods.analysis.views.state import Frame, State, Variable
+from codemods.analysis.views.symbols import Symbols
+from codemods.analysis.views.values import Class, Cut, Instance, Storage, Values, data_in
+from codemods.analysis.views.writes import Write
+
+#: Past this many expressions a run enters no further callee, and at twice as many it gives up.
+MAX_STEPS = 30_000
+MAX_DEPTH = 6
+
+
+class TooLongError(Exception):
+    """The run met more code than it may follow."""
+
+
+@dataclass
+class Context:
+    """What the runs for one file share."""
+
+    module: Module
+    symbols: Symbols = field(init=False)
+    #: For each class, the attributes that it assigns anywhere but in ``__init__``.
+    reassigned: dict[Class, set[str]] = field(default_factory=dict)
+
+    #: For each class, the ``self`` of its methods where the caller is unknown.
+    instances: dict[Class, Instance] = field(default_factory=dict)
+    #: The functions and calls to enter even if they are handed no piece.
+    focus: set[ast.AST] = field(default_factory=set)
+    #: Arguments whose writes we want to hear of, whether they hold a piece or not.
+    watched: set[ast.expr] = field(default_factory=set)
+    usage: Usage = field(default_factory=Usage)
+
+    def __post_init__(self) -> None:
+        self.symbols = Symbols(self.module.project, self._evaluate)
+
+    def _evaluate(self, module: Module, node: ast.expr) -> Values:
+        return Run(self).evaluate(Frame(module, node), node)
+
+
+class Run:
+    """Enters a callee if it is handed a piece or a base, or is in the context's focus."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.symbols = context.symbols
+        self.state = State()
+        self.memory = Memory(self)
+        self.writes: list[Write] = []
+        self.cuts: list[Cut] = []
+        #: The arguments of the calls under way that hold a piece or its base, outermost first.
+        self.open_arguments: list[Write] = []
+        self.stack: list[Frame] = []
+        self.loops: list[statements.Loop] = []
+        #: Whether a loop around is past its first turn, so that inner ones need only one.
+        self.repeating = False
+        self.skipped: list[calls.Skipped] = []
+        #: What was split or iterated over, where only a caller knows its type or gradient.
+        self.doubts: set[Storage] = set()
+        self.steps = 0
+        self.line = 0
+
+    def evaluate(self, frame: Frame, node: ast.expr) -> Values:
+        self.steps += 1
+        if self.steps > 2 * MAX_STEPS:
+            raise TooLongError
+        return expressions.evaluate(self, frame, node)
+
+    def execute(self, frame: Frame, body: list[ast.stmt]) -> None:
+        statements.execute(self, frame, body)
+
+    def assign(self, frame: Frame, target: ast.expr, values: Values, source: ast.expr) -> None:
+        statements.assign(self, frame, target, values, source)
+
+    def invoke(self, call: calls.Call, callees: Values) -> Values:
+        return calls.invoke(self, call, callees)
+
+    def aside(self) -> Run:
+        """A run for code that was executed at another time, such as a constructor."""
+        return Run(self.context)
+
+    def may_enter(self, node: ast.AST) -> bool:
+        recursive = any(frame.node is node for frame in self.stack)
+        return not recursive and len(self.stack) <= MAX_DEPTH and self.steps < MAX_STEPS
+
+    def variable(self, frame: Frame | None, name: str) -> Variable | None:
+        while frame is not None and (frame, name) not in self.state.variables:
+            frame = frame.parent
+        return None if frame is None else (frame, name)
+
+    def local(self, frame: Frame, name: str) -> Values | None:
+        variable = self.variable(frame, name)
+        return None if variable is None else self.state.variables[variable]
+
+    def read(self, frame: Frame, name: str) -> Values:
+        values = self.local(frame, name)
+        if values is None:
+            values = self.symbols.named(frame.module, name)
+            self.memory.keep(data_in(values))
+        return values
+
+    @contextmanager
+    def grad_mode(self, on: bool | None) -> Iterator[None]:
+        """Turn gradients on or off for a block, on every way out of it. None changes nothing."""
+        if on is None:
+            yield
+            return
+        before, self.state.grad_on = self.state.grad_on, on
+        exits = [frame.exits for frame in self.stack[-1:]]
+        exits += [states for loop in self.loops[-1:] for states in loop]
+        counts = [len(states) for states in exits]
+        yield
+        self.state.grad_on = before
+        for states, count in zip(exits, counts, strict=True):
+            for state in states[count:]:
+                state.grad_on = before

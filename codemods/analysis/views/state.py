@@ -1,0 +1,117 @@
+"""Variables and memory at one point of a run, and what holds where two paths meet."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from codemods.analysis.views.values import (
+    Class,
+    Data,
+    Instance,
+    Site,
+    Storage,
+    Values,
+    transform,
+    union,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.module import Module
+    from codemods.analysis.scopes import Function
+    from codemods.analysis.views.writes import Write
+
+
+@dataclass(eq=False)
+class Frame:
+    """One execution of a module, a function, a lambda or a comprehension."""
+
+    module: Module
+    node: ast.AST
+    #: The innermost ``def`` that is or holds ``node``.
+    function: Function | None = None
+    #: Where its free variables are.
+    parent: Frame | None = None
+    cls: Class | None = None
+    #: Its names that are declared ``global`` or ``nonlocal``.
+    foreign: set[str] = field(default_factory=set)
+    #: Whether a function made in it may still need its variables after it ends.
+    captured: bool = False
+    returned: Values = ()
+    yielded: Values = ()
+    exits: list[State] = field(default_factory=list)
+    raises: list[State] = field(default_factory=list)
+    #: When its current statement began.
+    began: int = 0
+    #: The expression of its last statement that threw a value away.
+    discarded: ast.expr | None = None
+
+    def site(self, node: ast.expr) -> Site:
+        return Site(self.module, self.function, node)
+
+
+#: A variable, or an attribute of an object.
+Variable: TypeAlias = tuple[Frame | Instance, str]
+
+
+class Saved(NamedTuple):
+    """A tensor that autograd keeps for ``backward``."""
+
+    data: Data
+    #: False if we only lack proof that the operation saves nothing.
+    surely: bool
+    time: int
+
+
+@dataclass
+class State:
+    variables: dict[Variable, Values] = field(default_factory=dict)
+    written: dict[Storage, frozenset[Write]] = field(default_factory=dict)
+    saved: dict[Storage, frozenset[Saved]] = field(default_factory=dict)
+    grad_on: bool = True
+    #: False after a ``return``, ``raise``, ``break`` or ``continue``.
+    alive: bool = True
+
+    def copy(self) -> State:
+        variables, written, saved = dict(self.variables), dict(self.written), dict(self.saved)
+        return State(variables, written, saved, self.grad_on, self.alive)
+
+
+def join(first: State, others: Iterable[State]) -> State:
+    """What holds after any of the paths. It may reuse and change the states that it is given."""
+    for other in others:
+        if not first.alive:
+            first = other
+        elif other.alive:
+            _absorb(first, other)
+    return first
+
+
+def _absorb(state: State, other: State) -> None:
+    for variable, theirs in other.variables.items():
+        ours = state.variables.get(variable, ())
+        if ours is not theirs:
+            state.variables[variable] = union(
+                _spare(ours, theirs, state, other), _spare(theirs, ours, other, state)
+            )
+    for storage, writes in other.written.items():
+        state.written[storage] = writes.union(state.written.get(storage, ()))
+    for storage, saved in other.saved.items():
+        if state.saved.get(storage) is not saved:
+            state.saved[storage] = saved.union(state.saved.get(storage, ()))
+    state.grad_on |= other.grad_on
+
+
+def _spare(values: Values, rivals: Values, state: State, other: State) -> Values:
+    """Note on the values that only one path gives which writes only the other path made."""
+
+    def note(data: Data) -> Data:
+        missed = other.written.get(data.storage, frozenset())
+        missed = missed.difference(state.written.get(data.storage, ()))
+        return replace(data, spared=data.spared | missed) if missed else data
+
+    if not other.written:
+        return values
+    return tuple(v if v in rivals else transform((v,), note)[0] for v in values)

@@ -1,0 +1,293 @@
+"""Execute statements: both arms of a branch, and a loop often enough to meet its own effects."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.views import conditions, containers, objects, operations, tensors, writes
+from codemods.analysis.views.hints import last_name
+from codemods.analysis.views.state import Frame, State, join
+from codemods.analysis.views.values import (
+    OTHER,
+    Class,
+    Closure,
+    Data,
+    Items,
+    Values,
+    data_in,
+    now,
+    union,
+    unknown,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.views.run import Run
+
+
+class Loop(NamedTuple):
+    breaks: list[State]
+    continues: list[State]
+
+
+def execute(run: Run, frame: Frame, body: list[ast.stmt]) -> None:
+    for statement in body:
+        if not run.state.alive:
+            return
+        if frame.module is run.context.module:
+            run.line = statement.lineno
+        frame.began = now()
+        _statement(run, frame, statement)
+
+
+def _statement(run: Run, frame: Frame, node: ast.stmt) -> None:
+    match node:
+        case ast.Assign(targets, value):
+            values = _assigned(run, frame, targets, value)
+            for target in targets:
+                assign(run, frame, target, values, value)
+        case ast.AnnAssign(target, _, ast.expr() as value):
+            assign(run, frame, target, _assigned(run, frame, [target], value), value)
+        case ast.AugAssign():
+            _augment(run, frame, node)
+        case ast.Expr(value):
+            frame.discarded = value
+            run.evaluate(frame, value)
+        case ast.If():
+            _if(run, frame, node)
+        case ast.For() | ast.AsyncFor():
+            _for(run, frame, node)
+        case ast.While():
+            _loop(run, frame, node, lambda _: run.memory.use(run.evaluate(frame, node.test)))
+        case ast.With() | ast.AsyncWith():
+            _with(run, frame, node)
+        case ast.Match():
+            _match(run, frame, node)
+        case ast.Return(value):
+            frame.returned = union(frame.returned, run.evaluate(frame, value) if value else ())
+            _leave(run, frame.exits)
+        case ast.Break() | ast.Continue() if run.loops:
+            loop = run.loops[-1]
+            _leave(run, loop.breaks if isinstance(node, ast.Break) else loop.continues)
+        case ast.Raise() | ast.Assert():
+            for child in ast.iter_child_nodes(node):
+                assert isinstance(child, ast.expr)
+                run.memory.use(run.evaluate(frame, child), tracked=False)
+            if isinstance(node, ast.Raise):
+                _leave(run, frame.raises)
+        case ast.Global(names) | ast.Nonlocal(names):
+            frame.foreign.update(names)
+        case _ if hasattr(node, "handlers"):
+            _try(run, frame, node)
+        case _:
+            _define(run, frame, node)
+
+
+def _define(run: Run, frame: Frame, node: ast.stmt) -> None:
+    variables = run.state.variables
+    if isinstance(node, Function):
+        frame.captured = True
+        variables[frame, node.name] = (Closure(frame.module, node, frame),)
+    elif isinstance(node, ast.ClassDef):
+        variables[frame, node.name] = (Class(frame.module, node),)
+    elif isinstance(node, ast.Import | ast.ImportFrom):
+        for name in filter(None, map(bound_name, node.names)):
+            variables[frame, name] = run.symbols.bound(frame.module, node, name)
+
+
+def _leave(run: Run, destination: list[State]) -> None:
+    destination.append(run.state.copy())
+    run.state.alive = False
+
+
+def _assigned(run: Run, frame: Frame, targets: list[ast.expr], value: ast.expr) -> Values:
+    is_map = isinstance(value, ast.Call) and last_name(value.func) == "map"
+    if (is_map or isinstance(value, ast.GeneratorExp)) and isinstance(targets[0], ast.Name):
+        run.memory.keep(run.memory.mentioned(frame, value))  # It reads them only when consumed.
+    return run.evaluate(frame, value)
+
+
+def assign(run: Run, frame: Frame, target: ast.expr, values: Values, source: ast.expr) -> None:
+    """Bind ``values``, which the expression ``source`` gave, to any kind of target."""
+    match target:
+        case ast.Name(name):
+            variable = run.variable(frame, name) if name in frame.foreign else None
+            if name in frame.foreign:
+                run.memory.keep(values)
+            run.state.variables[variable or (frame, name)] = values
+        case ast.Tuple(elements) | ast.List(elements):
+            parts = containers.unpack(run, frame, values, source, elements)
+            sources = source.elts if isinstance(source, ast.Tuple) else []
+            for index, (element, part) in enumerate(zip(elements, parts, strict=True)):
+                inner = sources[index] if len(sources) == len(elements) else element
+                assign(run, frame, element, part, inner)
+        case ast.Starred(inner):
+            assign(run, frame, inner, values, source)
+        case ast.Attribute(owner, "requires_grad"):
+            tensors.set_requires_grad(run, frame, owner, run.evaluate(frame, owner), values)
+        case ast.Attribute(owner, name):
+            objects.store(run, run.evaluate(frame, owner), name, values)
+        case ast.Subscript(owner, index):
+            owners = run.evaluate(frame, owner)
+            run.memory.use(run.evaluate(frame, index), tracked=False)
+            _store_item(run, frame, target, owners, values)
+
+
+def _store_item(run: Run, frame: Frame, target: ast.Subscript, owners: Values, new: Values) -> None:
+    for owner in owners:
+        if isinstance(owner, Items):
+            containers.store(run, owner, target, new)
+        elif not tensors.is_array(owner):
+            run.memory.keep(new)
+    if not conditions.is_text(target.slice):
+        writes.perform(run, frame, owners, writes.Step(target, target.value, "setitem", new))
+
+
+def _augment(run: Run, frame: Frame, node: ast.AugAssign) -> None:
+    target, operation = node.target, operations.OPERATORS[type(node.op)][0]
+    owners: Values = ()
+    if isinstance(target, ast.Subscript):
+        owners = run.evaluate(frame, target.value)
+        run.memory.use(run.evaluate(frame, target.slice), tracked=False)
+        held = tuple(owner for owner in owners if isinstance(owner, Items))
+        old = union(containers.index(held, target.slice), (o for o in owners if o not in held))
+    else:
+        old = run.evaluate(frame, target)
+    operands = run.evaluate(frame, node.value)
+    # Whatever takes a string or a list in place is no tensor, and `@=` makes a new one.
+    is_write = operation != "matmul" and not all(map(containers.is_sequence, operands))
+    changed = tuple(value for value in old if is_write and isinstance(value, Data))
+    others = tuple(value for value in old if value not in changed)
+    if changed:
+        writes.perform(run, frame, old, writes.Step(node, target, operation, operands))
+    for value in others:
+        if isinstance(value, Items) and value.type is list:
+            containers.extend(run, value, containers.elements(run, frame, operands, node.value))
+    others = tuple(v for v in others if not (isinstance(v, Items) and v.type is list))
+    if others and not owners:
+        current = run.evaluate(frame, target)
+        kept = tuple(value for value in current if value not in others)
+        result = tensors.arithmetic(run, operation, others, operands)
+        assign(run, frame, target, union(kept, result), node.value)
+
+
+def _if(run: Run, frame: Frame, node: ast.If) -> None:
+    ends = []
+    while True:  # A long chain of `elif` would overflow the stack.
+        taken, skipped = conditions.branch(run, frame, node.test)
+        run.state = taken
+        execute(run, frame, node.body)
+        ends.append(run.state)
+        run.state = skipped
+        if not (skipped.alive and len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If)):
+            break
+        node = node.orelse[0]
+    execute(run, frame, node.orelse)
+    run.state = join(run.state, ends)
+
+
+def _for(run: Run, frame: Frame, node: ast.For | ast.AsyncFor) -> None:
+    items = containers.iterate(run, frame, run.evaluate(frame, node.iter), node.iter)
+    walk = now()
+
+    def begin(turn: int) -> None:
+        assign(run, frame, node.target, containers.turn(items, walk, turn), node.target)
+
+    _loop(run, frame, node, begin)
+
+
+def _loop(
+    run: Run,
+    frame: Frame,
+    node: ast.For | ast.AsyncFor | ast.While,
+    begin: Callable[[int], None],
+) -> None:
+    """Run the body twice if it touches pieces, so that one turn can read what another wrote."""
+    loop, ends, repeating = Loop([], []), [run.state.copy()], run.repeating
+    run.loops.append(loop)
+    cuts, count = len(run.cuts), len(run.writes)
+    for turn in range(2):
+        begin(turn)
+        execute(run, frame, node.body)
+        run.state = join(run.state, loop.continues)
+        loop.continues.clear()
+        ends.append(run.state.copy())
+        written = (data.storage for write in run.writes[count:] for data in write.targets)
+        touches_pieces = len(run.cuts) > cuts or not run.memory.cuts.keys().isdisjoint(written)
+        if repeating or not (touches_pieces and run.state.alive):
+            break
+        run.repeating = True
+    else:
+        _read_handed_on(run, ends[1], ends[2], run.writes[count:])
+    run.repeating = repeating
+    run.loops.pop()
+    run.state = join(ends[0], ends[1:])
+    execute(run, frame, node.orelse)
+    run.state = join(run.state, loop.breaks)
+
+
+def _read_handed_on(run: Run, first: State, second: State, made: list[writes.Write]) -> None:
+    """What the second turn moved to another variable may be read on a turn that we leave out."""
+    earlier = {write.targets[0].storage for write in made} & first.written.keys()
+    for variable, values in second.variables.items():
+        old = first.variables.get(variable, ())
+        if values is not old:
+            known = {data.storage for data in data_in(old)}
+            for data in data_in(values):
+                if data.storage in earlier - known:
+                    run.memory.observe(data)
+
+
+def _with(run: Run, frame: Frame, node: ast.With | ast.AsyncWith) -> None:
+    mode = None
+    for item in node.items:
+        own = conditions.grad_mode(run, frame, item.context_expr)
+        if own is None:
+            run.evaluate(frame, item.context_expr)
+        else:
+            mode = own
+        if item.optional_vars:
+            assign(run, frame, item.optional_vars, unknown(), item.optional_vars)
+    with run.grad_mode(mode):
+        execute(run, frame, node.body)
+
+
+def _try(run: Run, frame: Frame, node: ast.stmt) -> None:
+    handlers: list[ast.ExceptHandler] = getattr(node, "handlers", [])
+    final: list[ast.stmt] = getattr(node, "finalbody", [])
+    exits, raises = len(frame.exits), len(frame.raises)
+    failures = [run.state.copy()]
+    for statement in getattr(node, "body", []):
+        execute(run, frame, [statement])
+        failures.append(run.state.copy())
+    execute(run, frame, getattr(node, "orelse", []))
+    ends = [run.state]
+    early = [state.copy() for state in (*frame.exits[exits:], *frame.raises[raises:])]
+    failed = join(failures[0], [*failures[1:], *early])
+    for handler in handlers:
+        run.state = failed.copy()
+        if handler.name:
+            run.state.variables[frame, handler.name] = (OTHER,)
+        execute(run, frame, handler.body)
+        ends.append(run.state)
+    if final:  # It runs on the ways out too, which do not go on to the next statement.
+        run.state = failed
+        execute(run, frame, final)
+    run.state = join(ends[0], ends[1:])
+    execute(run, frame, final)
+
+
+def _match(run: Run, frame: Frame, node: ast.Match) -> None:
+    run.memory.keep(run.evaluate(frame, node.subject))
+    start, ends = run.state, []
+    for case in node.cases:
+        run.state = start.copy()
+        for name in filter(None, map(bound_name, ast.walk(case.pattern))):
+            run.state.variables[frame, name] = unknown()
+        if case.guard:
+            run.memory.use(run.evaluate(frame, case.guard), tracked=False)
+        execute(run, frame, case.body)
+        ends.append(run.state)
+    run.state = join(start, ends)

@@ -1,0 +1,194 @@
+"""Operations on tensors: which give pieces, which give views and which give new memory."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from codemods.analysis.views import hints, operations
+from codemods.analysis.views.state import Frame
+from codemods.analysis.views.values import (
+    EACH,
+    NUMBER,
+    OTHER,
+    TEXT,
+    Cut,
+    Data,
+    Grad,
+    Items,
+    Kind,
+    Link,
+    Origin,
+    Proof,
+    Storage,
+    Value,
+    Values,
+    data_in,
+    is_false,
+    is_number,
+    now,
+    transform,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.views.run import Run
+
+#: Attributes of an unknown object that are taken for parameters.
+PARAMETERS = ("weight", "bias")
+
+
+def is_array(value: Value) -> bool:
+    return isinstance(value, Data) and value.kind is not Kind.UNKNOWN
+
+
+def new(kind: Kind, grad: Grad, *, leaf: bool = False, dtype: object = None) -> Data:
+    return Data(Storage(), kind, grad, leaf=leaf, dtype=dtype)
+
+
+def compute(
+    run: Run,
+    operation: str,
+    first: Values,
+    others: Values = (),
+    kind: Kind = Kind.UNKNOWN,
+    grad: Grad = Grad.NO,
+) -> Values:
+    """An operation that gives new memory, of at least this ``kind`` and ``grad``."""
+    memory, operands = run.memory, data_in((*first, *others))
+    tracked = run.state.grad_on and operation not in operations.UNDIFFERENTIABLE
+    memory.use((*first, *others), tracked=tracked)
+    kind = max([kind, *(data.kind for data in operands)])
+    tracked = tracked and kind is not Kind.NUMPY
+    result = new(kind, max([grad, *map(memory.grad, operands)]) if tracked else Grad.NO)
+    result.storage.given = operation != "call" and any(data.storage.given for data in operands)
+    if operation in operations.COMPARISONS:
+        return (replace(result, dtype="bool"),)
+    if result.grad is not Grad.NO:
+        memory.save_operands(operation, data_in(first), data_in(others))
+        if operation in operations.SAVES_RESULT:
+            memory.save([result], surely=True)
+    return (result,)
+
+
+def arithmetic(run: Run, operation: str, left: Values, right: Values) -> Values:
+    if TEXT in left or right == (TEXT,):
+        run.memory.use((*left, *right), tracked=False)
+        return (TEXT,)
+    if data_in((*left, *right)):
+        return compute(run, operation, left, right)
+    return (NUMBER,) if is_number(left) and is_number(right) else (OTHER,)
+
+
+def view(run: Run, frame: Frame, data: Data, node: ast.expr, operation: str) -> Data:
+    """An ordinary view. It is a piece only if it is taken of one, or with gradients off."""
+    data = replace(data, owner=None) if data.owner else data
+    if data.storage.given and not run.state.grad_on:
+        run.doubts.add(data.storage)
+    if run.state.grad_on or data.cuts or data.kind in (Kind.UNKNOWN, Kind.NUMPY):
+        return data
+    return restrict(run, data, Cut(Origin.NO_GRAD, frame.site(node), operation))
+
+
+def perhaps_copied(data: Data, node: ast.expr) -> Data:
+    """Most likely a copy: we report no write to it, but no fix may rely on that."""
+    return replace(data, cuts=(), leaf=False, owner=None, route=(*data.route, node))
+
+
+def restrict(run: Run, data: Data, cut: Cut) -> Data:
+    if cut not in run.cuts[-1:]:
+        run.cuts.append(cut)
+    run.memory.cuts[data.storage].append(cut)
+    return replace(data, cuts=(*data.cuts, cut), owner=None)
+
+
+def pieces(run: Run, data: Data, cut: Cut | None) -> Items:
+    """The parts of a tensor. Without a ``cut`` they may be written."""
+    data = replace(data, path=(*data.path, (now(), EACH)), owner=None)
+    if cut is not None:
+        cut.origin = cut.origin if run.state.grad_on else Origin.NO_GRAD
+        data = restrict(run, data, cut)
+        if cut.origin is Origin.SPLIT and (cut.proof is Proof.PENDING or data.grad is Grad.NO):
+            run.doubts.add(data.storage)
+    return Items(rest=(data,))
+
+
+def rows(run: Run, frame: Frame, data: Data, node: ast.expr, beside: Sequence[ast.expr]) -> Items:
+    """Iterate over something that may be a tensor."""
+    kind = data.kind
+    if kind in (Kind.UNKNOWN, Kind.ARRAY):
+        kind = max(kind, run.context.usage.kind(frame.function, node))
+    if data.storage.given and not data.route and run.state.grad_on:
+        run.doubts.add(data.storage)
+    if kind is Kind.TENSOR or (kind is Kind.ARRAY and data.grad is Grad.YES):
+        kind, proof = Kind.TENSOR, Proof.SHOWN
+    elif kind is Kind.ARRAY:
+        proof = Proof.PENDING
+    elif kind is Kind.UNKNOWN and hints.named_like_a_tensor(node, beside):
+        proof = Proof.NAME
+    else:
+        # An element of a list may be an alias of any other, and is held by someone else too.
+        return Items(rest=(replace(data, route=(*data.route, object()), owner=None),))
+    is_target = isinstance(getattr(node, "ctx", None), ast.Store)  # As in `for a, b in rows`.
+    cut = Cut(
+        Origin.ITERATION, frame.site(node), "iteration", proof, base=None if is_target else node
+    )
+    return pieces(run, replace(data, kind=kind), cut)
+
+
+def index(run: Run, frame: Frame, data: Data, node: ast.Subscript, index: Values) -> Values:
+    is_grid = isinstance(node.slice, ast.Tuple)
+    if data.kind is Kind.UNKNOWN and not is_grid:
+        if data.storage.given and not run.state.grad_on:
+            run.doubts.add(data.storage)
+        if isinstance(node.slice, ast.Slice):
+            return (replace(data, owner=None),)
+        key = node.slice.value if isinstance(node.slice, ast.Constant) else object()
+        return (replace(data, route=(*data.route, key), owner=None),)
+    data = replace(data, kind=max(data.kind, Kind.ARRAY))
+    axes = [m for v in index if isinstance(v, Items) for m in v.members] if is_grid else index
+    if any(isinstance(axis, Items) or getattr(axis, "dtype", None) == "bool" for axis in axes):
+        return compute(run, "getitem", (data,))
+    if data_in(axes):  # An index tensor gives a copy, but one number in a tensor gives a view.
+        return (perhaps_copied(data, node),)
+    return (view(run, frame, data, node, "indexing"),)
+
+
+def attribute(run: Run, frame: Frame, data: Data, node: ast.expr, name: str) -> Values:
+    if name in operations.SIZES or name in operations.METADATA:
+        run.memory.measure((data,))
+        return (
+            (Items(rest=(NUMBER,)),) if name == "shape" else (NUMBER if name == "ndim" else OTHER,)
+        )
+    if name == "data":
+        return (unlinked(data, Link.NONE),)
+    if name == "grad":
+        return (Data(Storage(shared=True), Kind.TENSOR, Grad.NO),)
+    if name in operations.VIEW_ATTRIBUTES:
+        return (view(run, frame, replace(data, kind=max(data.kind, Kind.ARRAY)), node, name),)
+    member = Data(data.storage, grad=data.grad, route=(*data.route, name), sees=data.sees)
+    if name in PARAMETERS:
+        return (replace(member, kind=Kind.TENSOR, leaf=True),)
+    return (member,)
+
+
+def unlinked(data: Data, link: Link) -> Data:
+    """An alias that autograd does not follow."""
+    link = Link.NONE if data.link is Link.NONE else link
+    return replace(data, grad=Grad.NO, link=link, leaf=False, cuts=(), owner=None)
+
+
+def set_requires_grad(
+    run: Run, frame: Frame, node: ast.expr, values: Values, flag: Values
+) -> Values:
+    def change(data: Data) -> Data:
+        if is_false(flag):
+            return replace(data, grad=Grad.NO, leaf=False)
+        leaf = data.leaf or data.grad is not Grad.YES
+        return replace(data, kind=Kind.TENSOR, grad=Grad.YES, link=Link.GRAPH, leaf=leaf)
+
+    values = transform(values, change)
+    if isinstance(node, ast.Name) and (variable := run.variable(frame, node.id)):
+        run.state.variables[variable] = transform(run.state.variables[variable], change)
+    return values

@@ -1,0 +1,338 @@
+"""What the analysis knows about a value: which memory it lies in, and how it was cut."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from codemods.analysis.module import Module
+    from codemods.analysis.scopes import Function
+    from codemods.analysis.views.state import Frame
+    from codemods.analysis.views.writes import Write
+
+#: Orders cuts, saves and writes. Only the order of two readings matters.
+now = itertools.count().__next__
+
+
+class Grad(IntEnum):
+    NO = auto()
+    MAYBE = auto()
+    YES = auto()
+
+
+class Kind(IntEnum):
+    """The kind of an operation's result is the greatest among its operands."""
+
+    UNKNOWN = auto()
+    ARRAY = auto()  # A tensor or a numpy array.
+    NUMPY = auto()
+    TENSOR = auto()
+
+
+class Link(Enum):
+    """How much of a write to an alias autograd notices."""
+
+    GRAPH = auto()
+    VERSION = auto()  # `detach()` shares only the version counter.
+    NONE = auto()  # `.data` and `.numpy()`.
+
+
+class Origin(Enum):
+    SPLIT = auto()
+    ITERATION = auto()
+    FUNCTION = auto()
+    NO_GRAD = auto()
+
+
+class Proof(Enum):
+    """What shows that the thing cut was a tensor."""
+
+    SHOWN = auto()
+    PENDING = auto()  # Treating a piece as a tensor settles it.
+    NAME = auto()  # Only its name: enough for a report, not for a rewrite.
+
+
+class Site(NamedTuple):
+    """A node, and the innermost ``def`` around it."""
+
+    module: Module
+    function: Function | None
+    node: ast.expr
+
+
+@dataclass(eq=False)
+class Storage:
+    #: Whether code that we do not follow can reach it.
+    shared: bool = False
+    #: Whether its type and gradient follow from the arguments of the function that was run.
+    given: bool = False
+
+
+@dataclass(eq=False)
+class Cut:
+    """One execution of something that makes views which autograd refuses to update."""
+
+    origin: Origin
+    site: Site
+    operation: str
+    proof: Proof = Proof.SHOWN
+    #: For ``split``, whether it was given one size (True) or a list (False), if that is known.
+    even: bool | None = None
+    #: The expression that was cut, where the code spells it out.
+    base: ast.expr | None = None
+    time: int = field(default_factory=now)
+
+
+class Slot(NamedTuple):
+    """Which piece of a cut: one of ``first`` to ``last``, met on some turn of a walk over them."""
+
+    first: float = 0
+    last: float = math.inf
+    walk: int | None = None
+    turn: int = 0
+
+    def excludes(self, other: Slot) -> bool:
+        if self.walk is not None and self.walk == other.walk:
+            return self.turn != other.turn
+        return self.last < other.first or other.last < self.first
+
+
+#: The slot of a value that stands for every element of a sequence of pieces.
+EACH = Slot(walk=-1)
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """A tensor, or an object of unknown type."""
+
+    storage: Storage
+    kind: Kind = Kind.UNKNOWN
+    grad: Grad = Grad.MAYBE
+    link: Link = Link.GRAPH
+    leaf: bool = False
+    #: Values of one storage with equal tags have one dtype. A string names it.
+    dtype: object = None
+    #: The attributes and keys that led here through objects of unknown type, and the nodes of
+    #: operations that may have made a copy.
+    route: tuple[object, ...] = ()
+    #: The part of the storage that it covers.
+    path: tuple[tuple[int, Slot], ...] = ()
+    #: Why it may not be written. Empty for an ordinary tensor or view.
+    cuts: tuple[Cut, ...] = ()
+    #: Writes that it would see even if they were made out of place.
+    sees: frozenset[Write] = frozenset()
+    #: Those of them that it sees through the variable written, and not through a call's result.
+    rereads: frozenset[Write] = frozenset()
+    #: Those of them since which it has passed an operation that copies or not, by strides.
+    fragile: frozenset[Write] = frozenset()
+    #: Writes made on a branch other than the one that this value took.
+    spared: frozenset[Write] = frozenset()
+    #: The write that would give this very variable memory of its own.
+    owner: Write | None = None
+
+    def overlaps(self, other: Data) -> bool:
+        slots = dict(other.path)
+        return self.storage is other.storage and not any(
+            cut in slots and slot.excludes(slots[cut]) for cut, slot in self.path
+        )
+
+    def at(self, old: Slot, new: Slot) -> Data:
+        path = tuple((cut, new if slot == old else slot) for cut, slot in self.path)
+        return self if path == self.path else replace(self, path=path)
+
+
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A number, a string or anything else that holds no tensor."""
+
+    type: type = object
+    #: True or False, where the code spells it out.
+    truth: bool | None = None
+
+
+NUMBER, TEXT, NONE, OTHER = Plain(float), Plain(str), Plain(type(None), False), Plain()
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    """A container: the elements in ``head``, then any number of elements like ``rest``."""
+
+    head: tuple[Values, ...] = ()
+    rest: Values = ()
+    type: type = tuple
+    #: The least index, within its cut, of a piece in ``rest``, and whether they are in order.
+    start: int = 0
+    ordered: bool = True
+    #: Equal for two states of one mutable container.
+    identity: int | None = None
+
+    @property
+    def members(self) -> Values:
+        return union(*self.head, self.rest)
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    """Something outside the project, by its dotted name."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    """A dotted name from an import of the project's own code, not yet looked up."""
+
+    module: Module
+    level: int
+    parts: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Class:
+    module: Module
+    node: ast.ClassDef
+
+
+@dataclass(frozen=True, slots=True)
+class Closure:
+    module: Module
+    node: Function | ast.Lambda
+    frame: Frame | None = None
+    #: For a method, the class that defines it and the object that it is bound to.
+    cls: Class | None = None
+    bound: Values = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """The ``apply`` of a custom autograd Function."""
+
+    cls: Class
+
+
+@dataclass(eq=False)
+class Instance:
+    """An object of one of the project's classes. Its ``__init__`` runs on first need."""
+
+    cls: Class
+    arguments: Arguments | None = None
+    attributes: dict[str, Values] | None = None
+    hooked: bool = False
+
+
+@dataclass(eq=False)
+class Deferred:
+    """An object of an imported class, whose file is read only if the object matters."""
+
+    cls: Imported
+    arguments: Arguments
+    made: Values = ()
+
+
+@dataclass(eq=False)
+class Layer:
+    """An object of one of the classes of ``torch.nn``."""
+
+    name: str
+    inplace: bool = False
+    children: list[Values] = field(default_factory=list)
+    hooked: bool = False
+
+
+Value: TypeAlias = (
+    Data
+    | Plain
+    | Items
+    | Library
+    | Imported
+    | Class
+    | Closure
+    | Apply
+    | Instance
+    | Deferred
+    | Layer
+)
+#: Everything that an expression may be.
+Values: TypeAlias = tuple[Value, ...]
+
+
+@dataclass
+class Arguments:
+    positional: list[Values] = field(default_factory=list)
+    keywords: dict[str, Values] = field(default_factory=dict)
+    #: What ``*`` and ``**`` supply in unknown places.
+    spread: Values = ()
+
+    def get(self, index: int, *names: str) -> Values:
+        if index < len(self.positional):
+            return self.positional[index]
+        return next((self.keywords[name] for name in names if name in self.keywords), ())
+
+    @property
+    def values(self) -> Values:
+        return union(*self.positional, *self.keywords.values(), self.spread)
+
+
+def unknown(*, shared: bool = True) -> Values:
+    return (Data(Storage(shared)),)
+
+
+def union(*groups: Iterable[Value]) -> Values:
+    """The distinct values of all groups. States of one container merge, which bounds growth."""
+    found: dict[object, Value] = {}
+    for value in itertools.chain(*groups):
+        if isinstance(value, Items) and value.identity is not None:
+            other = found.get(value.identity)
+            found[value.identity] = _merged(other, value) if isinstance(other, Items) else value
+        else:
+            found[value] = value
+    return tuple(found.values())
+
+
+def _merged(one: Items, other: Items) -> Items:
+    head = tuple(map(union, one.head, other.head))
+    rest = union(*one.head[len(head) :], *other.head[len(head) :], one.rest, other.rest)
+    return replace(one, head=head, rest=rest, ordered=one.ordered and other.ordered)
+
+
+def contents(values: Iterable[Value]) -> Iterator[Value]:
+    """The values, and all that their containers hold."""
+    for value in values:
+        yield value
+        if isinstance(value, Items):
+            yield from contents(itertools.chain(*value.head, value.rest))
+
+
+def data_in(values: Iterable[Value]) -> list[Data]:
+    return [value for value in contents(values) if isinstance(value, Data)]
+
+
+def transform(values: Values, change: Callable[[Data], Data]) -> Values:
+    """Apply ``change`` to all data, inside containers too."""
+
+    def visit(value: Value) -> Value:
+        if isinstance(value, Items):
+            head = tuple(transform(member, change) for member in value.head)
+            return replace(value, head=head, rest=transform(value.rest, change))
+        return change(value) if isinstance(value, Data) else value
+
+    return tuple(map(visit, values))
+
+
+def is_number(values: Values) -> bool:
+    return bool(values) and all(isinstance(v, Plain) and v.type is float for v in values)
+
+
+def may_be_true(values: Values) -> bool:
+    """Whether the code spells out True for a flag on some path."""
+    return any(isinstance(value, Plain) and value.truth for value in values)
+
+
+def is_false(values: Values) -> bool:
+    return bool(values) and all(isinstance(v, Plain) and v.truth is False for v in values)

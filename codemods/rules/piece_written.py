@@ -1,0 +1,41 @@
+"""A piece of `split`, `chunk`, `unbind` or a loop over a tensor is written in place.
+
+If the tensor or the value written needs a gradient, it stops with `RuntimeError: Output 0 of Split
+is a view and is being modified inplace. This view is the output of a function that returns
+multiple views.` Older releases say `SplitBackward0`, and the name may be that of a later view.
+
+Where nothing else can see the write, it is made out of place:
+
+```python
+first, second = torch.split(model(x), n)
+first *= mask
+```
+
+becomes
+
+```python
+first, second = torch.split(model(x), n)
+first = (first * mask).to(first.dtype)
+```
+
+Where the write has to reach the tensor that was cut, it stays, and the pieces become ordinary
+views: `for row in scores:` becomes `for row in [scores[i] for i in range(len(scores))]:`.
+
+There is no fix for a piece of a parameter, or where `backward` needs the old values of a tensor
+that the write has to reach. The message says what to do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from codemods.analysis import views
+from codemods.analysis.module import Module
+from codemods.model import Finding, Options
+
+CODE = "VIEW001"
+TRIGGERS = (views.has_leads,)
+
+
+def check(module: Module, options: Options) -> Iterator[Finding]:
+    return views.findings(module, views.Fault.PIECE, CODE)
