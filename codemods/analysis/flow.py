@@ -33,6 +33,8 @@ class Flow:
         self.holders: dict[ast.expr, None] = {}
         #: Those among them that rest on no more than the name of an attribute or a method.
         self.doubtful: set[ast.expr] = set()
+        #: The expressions that may be a list, tuple or dict with the object directly in it.
+        self.containers: set[ast.expr] = set()
         #: Expressions that take the object, or a container of it, out of sight.
         self.exits: list[ast.expr] = []
         self._seen: dict[_Step, bool] = {}
@@ -51,6 +53,8 @@ class Flow:
                 if not keys:
                     self.holders[node] = None
                     (self.doubtful.add if doubtful else self.doubtful.discard)(node)
+                elif len(keys) == 1 and not doubtful:
+                    self.containers.add(node)
                 steps = self._used(node, keys)
             else:
                 steps = self._stored(node, keys)

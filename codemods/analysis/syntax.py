@@ -91,6 +91,10 @@ def calls(statement: ast.stmt) -> list[ast.Call]:
     return [node for node in expressions(statement) if isinstance(node, ast.Call)]
 
 
+def calls_under(statements: Iterable[ast.stmt]) -> list[ast.Call]:
+    return [call for statement in flatten(statements) for call in calls(statement)]
+
+
 def position(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 

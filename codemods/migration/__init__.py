@@ -86,7 +86,10 @@ def _offer(patch: Patch, summary: str, group: Group, project: Project) -> Iterat
     mine = [file for file in group.files if file.module.path in project.targets]
     if outside:
         others = ", ".join(_shown(path, project) for path in outside)
-        message = f"apex's amp can only be replaced here together with {others}; run amp-migrate on their folder"
+        message = (
+            f"apex's amp can only be replaced here together with {others}; "
+            "run amp-migrate on a folder that holds them all"
+        )
         yield from (
             file.module.finding(file.first, "APEX001", message) for file in mine if file.on_apex
         )

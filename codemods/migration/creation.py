@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from codemods.analysis.program import Routine
+from codemods.analysis.program import Routine, methods
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import flatten, is_pure, is_store, last_name, position
+from codemods.analysis.syntax import calls_under, flatten, is_pure, is_store, last_name, position
 from codemods.migration.enabled import Term, terms_of_test
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.wiring import Origin, Wiring
 
 _OFF = (Term(ast.Constant(False)),)
@@ -28,47 +29,72 @@ class Creation:
 def creations(wiring: Wiring, emptied: Collection[ast.stmt]) -> Iterator[Creation]:
     """``emptied`` are the calls of ``initialize`` that leave no statement behind."""
     program = wiring.program
-    owners = []
+    lacking: list[ast.ClassDef] = []
     for routine, origins in wiring.homes.items():
         users = _users(wiring, routine)
-        on_self = isinstance(routine, Function) and routine in wiring.on_self
-        if not (users or on_self or routine in wiring.users):
-            continue
-        target = (
-            f"{routine.args.args[0].arg}.{wiring.name}"
-            if isinstance(routine, Function) and on_self
-            else wiring.name
-        )
-        block = (
-            routine.body
-            if on_self
-            else _shared_block(wiring, [o.statement for o in origins], users)
-        )
-        is_constructor = getattr(routine, "name", "") == "__init__"
-        single = (
-            _single(wiring, origins, users, block, emptied)
-            if is_constructor or not on_self
-            else None
-        )
-        if single:
-            yield Creation(single.statement, target, single.terms, single.after)
-        else:
-            # A disabled scaler stands in until `initialize` is reached, which it may never be.
-            for origin in origins:
-                is_used = any(program.contains(origin.statement, user) for user in users)
-                is_last = isinstance(origin.statement, ast.Return)
-                yield Creation(origin.statement, target, origin.terms, not (is_used or is_last))
-            if not on_self:
-                nodes = [*users, *(origin.statement for origin in origins)]
-                first = next(s for s in block if any(program.contains(s, node) for node in nodes))
-                yield Creation(first, target, _OFF, after=False)
-        if on_self and (cls := program.class_of(routine)):
-            bases = [c for c in wiring.classes if cls not in program.lineage(c)]
-            owners += [*bases, *([] if single else [cls])]
-    for cls in dict.fromkeys(owners):
-        if not set(program.lineage(cls)[1:]) & set(owners):
-            has_docstring = ast.get_docstring(cls) is not None
-            yield Creation(cls.body[0], wiring.name, _OFF, after=has_docstring)
+        cls = program.class_of(routine)
+        if routine in wiring.on_self and cls and isinstance(routine, Function):
+            target = f"{routine.args.args[0].arg}.{wiring.name}"
+            single = _single(wiring, origins, users, routine.body, emptied)
+            lacking += [other for other in wiring.classes if cls not in program.lineage(other)]
+            if single and routine.name == "__init__":
+                yield replace(single, target=target)
+            else:
+                yield from _in_place(wiring, origins, users, target)
+                lacking.append(cls)
+        elif users or routine in wiring.users:
+            yield from _variable(wiring, origins, users, emptied)
+    for cls in dict.fromkeys(lacking):
+        if set(program.lineage(cls)[1:]).isdisjoint(lacking):
+            yield _default_attribute(wiring, cls)
+
+
+def _variable(
+    wiring: Wiring,
+    origins: Sequence[Origin],
+    users: Sequence[ast.AST],
+    emptied: Collection[ast.stmt],
+) -> Iterator[Creation]:
+    statements = [origin.statement for origin in origins]
+    block = _shared_block(wiring, statements, users)
+    if single := _single(wiring, origins, users, block, emptied):
+        yield single
+        return
+    yield from _in_place(wiring, origins, users, wiring.name)
+    # A disabled scaler stands in until `initialize` is reached, which it may never be.
+    nodes = [*users, *statements]
+    first = next(s for s in block if any(wiring.program.contains(s, node) for node in nodes))
+    yield Creation(first, wiring.name, _OFF, after=False)
+
+
+def _in_place(
+    wiring: Wiring, origins: Sequence[Origin], users: Sequence[ast.AST], target: str
+) -> Iterator[Creation]:
+    for origin in origins:
+        statement = origin.statement
+        earlier = [user for user in users if position(user) < position(statement)]
+        if earlier and wiring.is_captured:
+            raise Obstacle(
+                earlier[0],
+                "this would keep a scaler from before `initialize`",
+                "call `initialize` first",
+            )
+        is_used = any(wiring.program.contains(statement, user) for user in users)
+        is_last = isinstance(statement, ast.Return)
+        yield Creation(statement, target, origin.terms, after=not (is_used or is_last))
+
+
+def _default_attribute(wiring: Wiring, cls: ast.ClassDef) -> Creation:
+    """A disabled scaler for the instances that never reach ``initialize``."""
+    own = methods([cls], "__init__")
+    heirs = methods(wiring.program.descendants(cls), "__init__")
+    always_runs = all("__init__" in map(last_name, calls_under(init.body)) for init in heirs)
+    if own and always_runs:
+        owner: ast.ClassDef | Function = own[0]
+        target = f"{own[0].args.args[0].arg}.{wiring.name}"
+    else:
+        owner, target = cls, wiring.name
+    return Creation(owner.body[0], target, _OFF, after=ast.get_docstring(owner) is not None)
 
 
 def _users(wiring: Wiring, routine: Routine) -> list[ast.AST]:
@@ -121,8 +147,8 @@ def _single(
         return None
     if any(program.contains(statement, user) for user in users):
         is_builder = statement is origin.statement and not origin.is_direct
-        return Creation(statement, "", terms, after=False) if is_builder else None
-    return Creation(statement, "", terms, after=not isinstance(statement, ast.Return))
+        return Creation(statement, wiring.name, terms, after=False) if is_builder else None
+    return Creation(statement, wiring.name, terms, after=not isinstance(statement, ast.Return))
 
 
 def _can_leave(branch: ast.If, inner: ast.stmt, emptied: Collection[ast.stmt]) -> bool:

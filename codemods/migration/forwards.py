@@ -74,7 +74,8 @@ class Forwards:
                 wanted |= self._reads(expressions(statement))
             is_forward = (feeds or is_near) and self._trains_model(statement)
             test = self.ops.computes if is_near else self.ops.is_sensitive
-            is_data = isinstance(statement, Loop)  # What a loop runs over is the data.
+            # What a loop runs over, or what comes before the loop, is mostly the data.
+            is_data = isinstance(statement, Loop) or (found.runs_model and not is_near)
             if is_forward or (feeds and not is_data and self.calls.does(statement, test)):
                 found.add(_Slice([statement], True, is_forward))
         for part in self._through_attributes(end, wanted, seen):
@@ -201,7 +202,9 @@ class Forwards:
             if used and self._consumes(statement, outputs):
                 self.marks.setdefault(statement, outputs[used[0]])
             is_number = any(last_name(c) in ("item", "numpy", "tolist") for c in calls(statement))
-            unit = self.marks.get(statement) or (outputs[used[0]] if used else None)
+            unit = outputs[used[0]] if used else None
+            if statement in self.marks and self.calls.does(statement, self.ops.is_sensitive):
+                unit = self.marks[statement]
             for name in self._writes(statement) if isinstance(statement, ast.Assign) else ():
                 outputs.pop(name, None)
                 outputs.update({name: unit} if unit and not is_number else {})

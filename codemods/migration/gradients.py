@@ -20,6 +20,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
+from codemods.migration.patch import Patch
 from codemods.migration.proportion import returns_multiple_of_gradients
 from codemods.migration.switch import Switch
 from codemods.migration.timeline import SCALED, Grads, Timeline
@@ -50,14 +51,37 @@ class Gradients:
         self.unit, self.units, self.ops, self.switch = unit, units, ops, switch
         self.calls, self.program = ops.calls, ops.program
 
-    def plan(self) -> Reads:
+    def plan(self, patch: Patch) -> Reads:
         reads = Reads(self._timeline([]))
         reads.timeline.scaled_steps()
+        self._check_o2(reads.timeline, patch)
         for statement in list(reads.timeline.before):
             read = self._read(statement, reads.timeline)
             if read is not None and not self._unscale(statement, reads):
                 self._adjust(read, reads)
         return reads
+
+    def _check_o2(self, timeline: Timeline, patch: Patch) -> None:
+        """At O2 the optimizer never read the model's own gradients, so a clip of them was idle."""
+        levels = [setup.levels for setup in self.unit.setups]
+        for statement, states in timeline.before.items() if any("O2" in s for s in levels) else ():
+            for call in calls(statement) if states & SCALED else ():
+                is_clip = self.calls.leads_to(call, lambda n: last_name(n).startswith("clip_grad"))
+                if not is_clip or self._is_of_masters(call) or timeline.enters(call):
+                    continue
+                if all(level <= {"O0", "O2"} for level in levels):
+                    raise Obstacle(
+                        call,
+                        "at O2 this clip never reached the master weights, and natively it would",
+                        "clip `amp.master_params(optimizer)`, or delete the clip",
+                    )
+                patch.note(call, "in a run at O2 this clip had no effect, and now it has")
+
+    def _is_of_masters(self, call: ast.Call) -> bool:
+        made = (source for value in arguments(call) for source in self.calls.sources(value))
+        words = ("master_params", "param_groups")
+        is_given = any(last_name(node) in words for source in made for node in ast.walk(source))
+        return is_given or self.calls.leads_to(call, lambda node: last_name(node) in words)
 
     def _timeline(self, unscales: Sequence[ast.stmt]) -> Timeline:
         return Timeline(self.unit, self.units, self.calls, self.switch, unscales)
@@ -66,6 +90,8 @@ class Gradients:
         """What, in this statement, may read gradients while they are scaled."""
         states = timeline.before[statement]
         if not states & {*SCALED, Grads.MIXED, Grads.STALE} or timeline.is_over(statement):
+            return None
+        if any(call in self.unit.steps for call in calls(statement)):
             return None
         if any(map(timeline.enters, calls(statement))):
             # The walk comes to the callee's statements by itself.
@@ -129,7 +155,7 @@ class Gradients:
         places = [
             node for node in outward if isinstance(node, ast.stmt) and not self._is_elif(node)
         ]
-        steps = {self.program.statement(step) for step in self.unit.steps}
+        steps = {self.unit.rounds.get(s) or self.program.statement(s) for s in self.unit.steps}
         for place in sorted(places, key=lambda s: steps.isdisjoint(self.program.block(s))):
             try:
                 timeline = self._timeline([*reads.unscales, place])
@@ -187,7 +213,7 @@ class Gradients:
                 return
         raise Obstacle(
             read,
-            "gradients may be read here between backward passes, where GradScaler keeps them scaled",
+            "gradients may be read here between backward passes, when GradScaler has them scaled",
             "move this next to the step",
         )
 

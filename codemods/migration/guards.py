@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Mapping
 
-from codemods.analysis.names import import_path, within
+from codemods.analysis.names import import_path, qualified, within
 from codemods.analysis.scopes import bound_name
-from codemods.analysis.syntax import flatten, is_constant, is_pure, last_name
+from codemods.analysis.syntax import flatten, is_constant, is_load, is_pure, last_name
 from codemods.edits import Code, Replace, Unwrap
 from codemods.migration.patch import Patch, is_probe
-from codemods.migration.uses import AmpFile
+from codemods.migration.uses import AmpFile, member_of_amp
+
+_AMP_SWITCH = re.compile(r"(?i)fp16|half|mixed|(?:\b|_)amp\b.*=")
 
 
 def guard_of(file: AmpFile, alias: ast.alias) -> ast.Try | None:
@@ -41,7 +44,7 @@ def note_flags(file: AmpFile, guard: ast.Try, patch: Patch) -> None:
             patch.note(
                 guard,
                 f"`{flag.id}` now depends on the other imports of this `try` alone; "
-                "if it switches mixed precision on, they must succeed for that",
+                "check that no test of it that is left switches mixed precision off",
             )
         else:
             patch.note(
@@ -83,7 +86,7 @@ def _pairs(statement: ast.stmt) -> Iterator[tuple[ast.Name, ast.expr]]:
 def probes(file: AmpFile) -> dict[ast.expr, bool]:
     """The tests of whether apex is installed, each with its answer if it is.
 
-    Where the file needs more of apex than amp, only those that give up without it are ours.
+    Where the file needs more of apex than amp, only those that guard nothing but amp are ours.
     """
     module = file.module
     found: dict[ast.expr, bool] = {}
@@ -98,10 +101,49 @@ def probes(file: AmpFile) -> dict[ast.expr, bool]:
         )
         if looks or is_probe(call):
             found.update(presence(file, call) or {call: True})
+    found |= _shared_flag_tests(file)
     others = (import_path(module, a) for a in module.nodes(ast.alias) if a not in file.imports)
     if any(within(name, "apex") for name in others):
-        return {test: answer for test, answer in found.items() if gives_up(module.statement(test))}
+        return {test: answer for test, answer in found.items() if _is_for_amp(file, test)}
     return found
+
+
+def _shared_flag_tests(file: AmpFile) -> dict[ast.expr, bool]:
+    """A flag that other imports share stays false without them, and must not switch amp off."""
+    module = file.module
+    found: dict[ast.expr, bool] = {}
+    for guard in dict.fromkeys(guard_of(file, alias) for alias in file.imports):
+        if guard is None or not other_imports(file, guard):
+            continue
+        on_failure = (
+            pair for handler in guard.handlers for s in handler.body for pair in _pairs(s)
+        )
+        answers = {flag.id: True for flag in flags_of(guard)}
+        answers |= {flag.id: False for flag, value in on_failure if is_constant(value, True)}
+        for node in module.nodes(ast.Name):
+            is_flag = node.id in answers and any(
+                module.contains(guard, binding) for binding in module.bindings(node.id, node)
+            )
+            if is_flag and is_load(node) and _is_for_amp(file, node):
+                found[node] = answers[node.id]
+    return found
+
+
+def _is_for_amp(file: AmpFile, test: ast.expr) -> bool:
+    """Whether the statement of a test gives up, or leads to amp and to nothing else of apex."""
+    module, statement = file.module, file.module.statement(test)
+    names = (
+        qualified(module, node)
+        for node in ast.walk(statement)
+        if not isinstance(module.parent(node), ast.Attribute)
+    )
+    if any(within(name, "apex") and member_of_amp(name) is None for name in names):
+        return False
+    is_switch = isinstance(statement, ast.Assign) and _AMP_SWITCH.search(ast.unparse(statement))
+    uses_amp = any(
+        module.contains(statement, node) for node in (*file.imports, *(u.node for u in file.uses))
+    )
+    return gives_up(statement) or uses_amp or bool(is_switch)
 
 
 def presence(file: AmpFile, node: ast.expr) -> dict[ast.expr, bool]:

@@ -20,7 +20,7 @@ from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import EVALUATES, RESHAPES, Operations
 from codemods.migration.patch import Patch
 from codemods.migration.regions import Regions
-from codemods.migration.switch import Switch
+from codemods.migration.switch import Switch, conditions
 
 _HALF_TYPES = ("torch.float16", "torch.half", "numpy.float16", "numpy.half")
 _BCE = ("torch.nn.BCELoss", "torch.nn.functional.binary_cross_entropy")
@@ -71,7 +71,8 @@ def _check_half_inputs(regions: Regions, ops: Operations, evaluations: Sequence[
     program = ops.program
     flow = Flow(ops.calls, lambda node: _same_dtype(program, node))
     for cast in _half_casts(ops):
-        flow.add(cast)
+        if not _is_never_asked_for(cast, ops):
+            flow.add(cast)
     files = {program.module(node) for node in ops.models.holders if node not in ops.models.doubtful}
     # A callback that is given the model may be anywhere.
     is_anywhere = any(ops.is_opaque(call) and not ops.is_forward(call) for call in evaluations)
@@ -90,6 +91,24 @@ def _check_half_inputs(regions: Regions, ops: Operations, evaluations: Sequence[
                 "a tensor that was cast to fp16 by hand may reach the model outside autocast",
                 "drop the cast, which autocast makes itself",
             )
+
+
+def _is_never_asked_for(cast: ast.expr, ops: Operations) -> bool:
+    """Whether it is under an option of ``forward`` that is off, and that our calls leave off."""
+    program = ops.program
+    method = program.routine(cast)
+    if not isinstance(method, Function) or method.name != "forward":
+        return False
+    spec = method.args
+    defaults = zip(reversed(spec.args), reversed(spec.defaults), strict=False)
+    off = {parameter.arg for parameter, default in defaults if is_constant(default, False)}
+    runs = [*filter(None, map(program.call_of, ops.models.holders)), *ops.calls.callers(method)]
+    is_explicit = all(k.arg for call in runs for k in call.keywords) and not any(
+        isinstance(value, ast.Starred) for call in runs for value in call.args
+    )
+    off -= {parameter.arg for call in runs for parameter in ops.calls.bind(call, method)}
+    tests = (branch.test for branch, holds in conditions(program, cast) if holds)
+    return is_explicit and any(isinstance(test, ast.Name) and test.id in off for test in tests)
 
 
 def _feeds_a_loader(node: ast.expr, ops: Operations) -> bool:

@@ -22,8 +22,8 @@ _UNAFFECTED = RESHAPES | frozenset(
     """any append arange argmax as_tensor bool cat chunk clamp clamp_ copy_ dim double empty eval
     extend fill_ float format from_numpy full full_like get half int isfinite isinf isnan item items
     keys long max mean min named_parameters next no_grad numel numpy ones ones_like parameters pop
-    rand randint randn randn_like randperm requires_grad_ size split stack tensor tolist train type
-    type_as update values zero_ zero_grad zeros zeros_like""".split()
+    rand randint randn randn_like randperm requires_grad_ set_epoch size split stack tensor tolist
+    train type type_as update values zero_ zero_grad zeros zeros_like""".split()
 )
 _NO_TENSORS = sys.stdlib_module_names | {"numpy", "tqdm", "wandb"}
 _BOOKKEEPER = re.compile(r"(?i)tokenizer|logger|writer|meter|timer|bar$")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 
 from codemods.analysis.imports import library_name
+from codemods.analysis.module import Module
 from codemods.analysis.program import Program
 from codemods.analysis.scopes import Function, bound_name
 from codemods.analysis.syntax import is_pure, last_name, position
@@ -58,12 +61,19 @@ class Patch:
             self._imports[key] = min(earlier, edit, key=lambda edit: position(edit.node))
         return name
 
+    def fresh_name(self, wishes: Sequence[str], at: ast.AST) -> str:
+        """A name for a short-lived variable that hides nothing in its routine."""
+        routine = self.program.routine(at)
+        taken = {bound_name(node) or last_name(node) for node in ast.walk(routine)}
+        names = chain(wishes, (wishes[-1] + "_" * length for length in count(1)))
+        return next(name for name in names if name not in taken)
+
     def define(self, name: str, code: str, at: ast.AST) -> str:
         """Add a function below the imports of a file. ``code`` has ``{name}`` for its name."""
         module = self.program.module(at)
         if (module.path, code) in self._defined:
             return self._defined[module.path, code]
-        while name in names_in(module.tree, attributes=False):
+        while name in names_in(module, attributes=False):
             name += "_"
         self._defined[module.path, code] = name
         body = module.tree.body
@@ -112,7 +122,8 @@ def is_probe(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and asks and not node.args
 
 
-def names_in(tree: ast.AST, attributes: bool = True) -> set[str]:
-    """Every variable and attribute that is named anywhere in a tree."""
-    nodes = (n for n in ast.walk(tree) if attributes or not isinstance(n, ast.Attribute | ast.Call))
-    return {bound_name(node) or last_name(node) for node in nodes}
+def names_in(module: Module, attributes: bool = True) -> set[str]:
+    """Every variable, and every attribute, that is named anywhere in a file."""
+    nodes: list[ast.expr] = [*module.nodes(ast.Name), *module.nodes(ast.Attribute) * attributes]
+    bound = (name for scope in module.index.opened.values() for name in scope.bindings)
+    return {*map(last_name, nodes), *bound}

@@ -85,8 +85,9 @@ class Regions:
 
     def _mixes_grad_modes(self, statements: Sequence[ast.stmt]) -> bool:
         """Whether a weight may be used without gradients and then with them."""
-        has_forward = any(self.calls.does(s, self.ops.is_forward) for s in statements)
-        return has_forward and any(self.calls.does(s, _is_no_grad) for s in statements)
+        runs = [s for s in statements if self.calls.does(s, self.ops.is_forward)]
+        modes = (s for s in statements if self.calls.does(s, _is_no_grad))
+        return len(runs) > 1 and any(run in flatten([mode]) for mode in modes for run in runs)
 
 
 def _is_no_grad(node: ast.expr) -> bool:

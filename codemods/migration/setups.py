@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from codemods.analysis.calls import Calls
-from codemods.analysis.syntax import is_constant, is_pure
+from codemods.analysis.program import Program
+from codemods.analysis.syntax import is_constant, is_pure, parts, same
 from codemods.edits import Code, Replace
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
@@ -93,32 +94,48 @@ def note_level(setup: Setup, patch: Patch) -> None:
         )
 
 
-def leftover(setup: Setup, patch: Patch) -> Code | None:
-    """What the statement around the call still has to do. ``initialize`` returns its arguments."""
+def remove_setup(setup: Setup, patch: Patch) -> bool:
+    """Put in what ``initialize`` returns, its arguments. Returns whether its statement goes."""
     statement = patch.program.statement(setup.call)
-    values = [setup.models, setup.optimizers]
-    if isinstance(statement, ast.Expr) and statement.value is setup.call:
-        effects = [item for value in values for item in items(value) if not is_pure(item)]
-        return Code("\n".join(f"{{{i}}}" for i in range(len(effects))), tuple(effects))
-    if not (isinstance(statement, ast.Assign) and statement.value is setup.call):
-        patch.add(Replace(setup.call, Code("{0}, {1}", tuple(values))))
-        return None
-    target, *more = statement.targets
-    if more or len(items(target)) != len(values):
-        patch.add(Replace(setup.call, Code("{0}, {1}", tuple(values))))
-        return None
-    pairs: list[tuple[ast.expr, ast.expr]] = []
-    for left, right in zip(items(target), values, strict=True):
-        fits = (
-            len(items(left)) == len(items(right))
-            and items(left) != [left]
-            and items(right) != [right]
-        )
-        pairs += zip(items(left), items(right), strict=True) if fits else [(left, right)]
-    pairs = [(left, right) for left, right in pairs if ast.unparse(left) != ast.unparse(right)]
-    parts = tuple(node for pair in pairs for node in pair)
-    lefts, rights = ([f"{{{i}}}" for i in range(side, len(parts), 2)] for side in (0, 1))
-    assigned = {ast.unparse(left) for left, _ in pairs}
-    if any(ast.unparse(node) in assigned for _, right in pairs[1:] for node in ast.walk(right)):
-        return Code(f"{', '.join(lefts)} = {', '.join(rights)}", parts)
-    return Code("\n".join(map(" = ".join, zip(lefts, rights, strict=True))), parts)
+    values = ast.Tuple([setup.models, setup.optimizers], ast.Load())
+    match statement:
+        case ast.Expr(value=setup.call):
+            nodes = [item for value in values.elts for item in items(value) if not is_pure(item)]
+            lines = [f"{{{index}}}" for index in range(len(nodes))]
+        case ast.Assign(targets=[ast.Tuple(elts=[_, _]) | ast.List(elts=[_, _])], value=setup.call):
+            pairs = [p for p in _pairs(statement.targets[0], values) if _matters(*p, patch.program)]
+            nodes = [node for pair in pairs for node in pair]
+            lines = _assignments(pairs)
+        case _:
+            patch.add(Replace(setup.call, Code("{0}, {1}", tuple(values.elts))))
+            return False
+    if nodes:
+        patch.add(Replace(statement, Code("\n".join(lines), tuple(nodes))))
+    else:
+        patch.remove(statement)
+    return not nodes
+
+
+def _pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    targets, values = items(target), items(value)
+    is_starred = any(isinstance(node, ast.Starred) for node in (*targets, *values))
+    if targets == [target] or values == [value] or len(targets) != len(values) or is_starred:
+        yield target, value
+    else:
+        for pair in zip(targets, values, strict=True):
+            yield from _pairs(*pair)
+
+
+def _matters(target: ast.expr, value: ast.expr, program: Program) -> bool:
+    is_local = isinstance(target, ast.Name) and program.module(target).function(target)
+    is_unused = is_local and not program.references(target) and is_pure(value)
+    return not (same(target, value) or is_unused)
+
+
+def _assignments(pairs: Sequence[tuple[ast.expr, ast.expr]]) -> list[str]:
+    """Templates over each target and then its value: a line each, unless that would clobber."""
+    targets, values = ([f"{{{i}}}" for i in range(side, 2 * len(pairs), 2)] for side in (0, 1))
+    assigned = {ast.unparse(target) for target, _ in pairs}
+    if any(ast.unparse(node) in assigned for _, value in pairs[1:] for node in parts(value)):
+        return [f"{', '.join(targets)} = {', '.join(values)}"]
+    return [f"{target} = {value}" for target, value in zip(targets, values, strict=True)]

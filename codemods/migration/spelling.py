@@ -7,7 +7,7 @@ import ast
 from codemods.migration.patch import Patch
 from codemods.model import Options
 
-_LINE_LENGTH = 100
+LINE_LENGTH = 100
 
 
 class Spelling:
@@ -36,7 +36,7 @@ class Spelling:
         values += [f"enabled={enabled}"] if enabled else []
         head = f"{target} = {torch}.{'cuda.' * self.is_old}amp.GradScaler("
         line = f"{head}{', '.join(values)})"
-        if at.col_offset + len(line) <= _LINE_LENGTH:
+        if at.col_offset + len(line) <= LINE_LENGTH:
             return line
         return f"{head}\n    {', '.join(values)}\n)"
 

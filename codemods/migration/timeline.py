@@ -19,9 +19,11 @@ from codemods.analysis.scopes import Comprehension, Function
 from codemods.analysis.syntax import (
     Loop,
     blocks,
+    calls_under,
     expressions,
     flatten,
     is_constant,
+    is_store,
     last_name,
     position,
     receiver,
@@ -120,8 +122,7 @@ class Timeline:
 
     def _branches(self) -> list[ast.expr]:
         """The tests that decide whether a backward pass, a step or a clearing happens."""
-        statements = (s for routine in self.routines for s in flatten(routine.body))
-        events = (call for s in statements for call in calls_in(s))
+        events = (call for routine in self.routines for call in calls_under(routine.body))
         ours = (c for c in events if c in self.backwards or c in self.unit.steps or self._clears(c))
         return [branch.test for call in ours for branch, _ in conditions(self.program, call)]
 
@@ -201,7 +202,7 @@ class Timeline:
             truth = self.switch.truth(statement.test, self._assumed)
             body = self._block(statement.body, _NOTHING if truth is False else states)
             return body | self._block(statement.orelse, _NOTHING if truth else states)
-        if isinstance(statement, Loop):
+        if isinstance(statement, Loop) and statement not in self.unit.rounds.values():
             return self._loop(statement, states)
         if isinstance(statement, ast.Try):
             after = self._block(statement.body, states)
@@ -225,8 +226,7 @@ class Timeline:
         breaks = self._exits[ast.Break]
         self._exits.update(outer.items())
         after = self._block(loop.orelse, _NOTHING if is_endless else ends) | breaks
-        inner = (call for statement in flatten(loop.body) for call in calls_in(statement))
-        return _aged(after) if any(map(self._steps, inner)) else after
+        return _aged(after) if any(map(self._steps, calls_under(loop.body))) else after
 
     def _steps(self, call: ast.Call) -> bool:
         return call in self.unit.steps or any(f in self._stepping for f in self.calls.targets(call))
@@ -244,21 +244,27 @@ class Timeline:
         if self._clears(node):
             return self._after_clearing(node, states)
         if not isinstance(node, ast.Call):
-            return states
+            return _with_plain(states) if self._presets(node) else states
         if node in self.setups:
             return _CLEAN
         if node in self.backwards:
             return self._after_backward(node, states)
         if node in self.unit.steps:
-            is_last = not self.unit.is_joint or node is self.unit.steps[-1]
             stepped = {s if s is Grads.NONE else Grads.STEPPED for s in states}
-            return frozenset(stepped) if is_last else states
+            return frozenset(stepped) if self.unit.ends_round(node) else states
         if callees := [f for f in self.calls.targets(node) if f in self.routines]:
             return _NOTHING.union(*(self._call(callee, states) for callee in callees))
         if self._is_plain_backward(node) or self.calls.find(node, self._is_plain_backward):
-            mixing = {*SCALED, Grads.UNSCALED, Grads.MIXED, Grads.STALE}
-            states = frozenset(Grads.MIXED if s in mixing else Grads.PLAIN for s in states)
+            states = _with_plain(states)
         return self._after_clearing(node, states) if self.calls.find(node, self._clears) else states
+
+    def _presets(self, node: ast.expr) -> bool:
+        """Whether it is the ``p.grad = ...`` of a loop over parameters, outside a step."""
+        if not (isinstance(node, ast.Attribute) and node.attr == "grad" and is_store(node)):
+            return False
+        is_pending = self.before[self.program.statement(node)] & {*SCALED, Grads.UNSCALED}
+        bindings = map(self.program.statement, self.program.definitions(node.value))
+        return not is_pending and any(isinstance(binding, Loop) for binding in bindings)
 
     def _is_plain_backward(self, node: ast.expr) -> bool:
         is_backward = isinstance(node, ast.Call) and last_name(node) == "backward"
@@ -278,7 +284,8 @@ class Timeline:
         is_ours = (self.is_alone or owner in self.unit.holders) and not self.unit.is_joint
         changes = dict.fromkeys((Grads.STEPPED, Grads.PLAIN), Grads.NONE)
         if is_ours:
-            changes |= dict.fromkeys((*SCALED, Grads.MIXED, Grads.STALE), Grads.DISCARDED)
+            changes[Grads.SCALED] = Grads.NONE
+            changes |= dict.fromkeys((Grads.FRESH, Grads.MIXED, Grads.STALE), Grads.DISCARDED)
         return frozenset(changes.get(state, state) for state in states)
 
     def _after_backward(self, node: ast.Call, states: States) -> States:
@@ -295,3 +302,8 @@ class Timeline:
 
 def _aged(states: States) -> States:
     return frozenset(Grads.SCALED if state is Grads.FRESH else state for state in states)
+
+
+def _with_plain(states: States) -> States:
+    pending = {*SCALED, Grads.UNSCALED, Grads.MIXED, Grads.STALE}
+    return frozenset(Grads.MIXED if state in pending else Grads.PLAIN for state in states)

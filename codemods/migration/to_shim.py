@@ -81,7 +81,8 @@ def _reroute(file: AmpFile, node: ast.expr, patch: Patch) -> None:
         if stays and not module.bindings(node.id, node):
             patch.add(add_import(module, "from amp_shim import amp", file.uses[0].node))
     elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-        if not set(module.bindings(node.value.id, node)).issubset(file.imports):
+        is_swapped = set(module.bindings(node.value.id, node)).issubset(file.imports)
+        if not is_swapped:
             patch.add(Replace(node.value, patch.library("amp_shim", node)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from codemods.analysis.scopes import bound_name
 from codemods.analysis.syntax import is_constant, is_pure, last_name
@@ -76,7 +77,10 @@ def _remove_guard(file: AmpFile, guard: ast.Try, patch: Patch) -> dict[ast.expr,
     ):
         guards.note_flags(file, guard, patch)
         return {}
-    patch.add(Unwrap(guard))
+    if all(map(patch.is_gone, guard.body)) and not guard.orelse and not _has_remarks(file, guard):
+        patch.remove(guard)
+    else:
+        patch.add(Unwrap(guard))
     program = patch.program
     answers: dict[ast.expr, bool] = {}
     for flag in {flag.id: flag for flag in reversed(guards.flags_of(guard))}.values():
@@ -104,6 +108,12 @@ def _remove_guard(file: AmpFile, guard: ast.Try, patch: Patch) -> dict[ast.expr,
             ):
                 patch.remove(owner)
     return answers
+
+
+def _has_remarks(file: AmpFile, guard: ast.Try) -> bool:
+    """Whether its body has comments other than those that silence a linter about the import."""
+    lines = file.module.source.lines[guard.lineno : guard.body[-1].end_lineno]
+    return any(re.match(r"\s*#(?!\s*(?:noinspection|pylint|noqa|type:))", line) for line in lines)
 
 
 def _in_handler(guard: ast.Try, node: ast.AST, patch: Patch) -> bool:

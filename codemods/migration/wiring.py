@@ -44,6 +44,8 @@ class Wiring:
         self.users: dict[Routine, list[ast.AST]] = defaultdict(list)
         #: The classes whose methods use the attribute.
         self.classes: list[ast.ClassDef] = []
+        #: Whether an object or a closure keeps the scaler that it was given.
+        self.is_captured = False
         self._given: set[Routine] = set()
         self._injected: list[ast.ClassDef] = []
         self._needs = needs
@@ -92,8 +94,8 @@ class Wiring:
         is_plain = all(is_pure(branch.test) for branch, _ in branches) and not any(
             node.lineno < origin.statement.lineno for node in returns
         )
-        is_sure = call not in self.calls.guessed and not list(
-            branch for branch, _ in conditions(self.program, call) if isinstance(branch, ast.IfExp)
+        is_sure = call not in self.calls.guessed and not any(
+            isinstance(branch, ast.IfExp) for branch, _ in conditions(self.program, call)
         )
         if not (is_plain and is_sure):
             raise Obstacle(
@@ -120,6 +122,7 @@ class Wiring:
         inner = node
         for routine in self._outward(node):
             if routine in self._given:
+                self.is_captured |= inner is not node
                 return self.name
             if routine in self.homes and routine not in self.on_self:
                 self.users[routine].append(inner)
@@ -161,6 +164,7 @@ class Wiring:
                 owner = program.class_of(init)
                 if held and owner and self._can_give(init):
                     self._injected.append(owner)
+                    self.is_captured = True
                     code = f"{init.args.args[0].arg}.{self.name} = {self.name}"
                     self.edits.append(Insert(statement, code, after=True))
                     return self._give(init)

@@ -1,0 +1,87 @@
+"""Read a ``with amp.scale_loss(...)`` block, and refuse those that do more than run backward."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.analysis.program import Program
+from codemods.analysis.syntax import calls, is_constant, is_pure, last_name, receiver, same
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.setups import items, named_arguments
+
+_PARAMETERS = "loss optimizers loss_id model delay_unscale delay_overflow_check".split()
+
+
+@dataclass(frozen=True)
+class Backward:
+    """One ``with amp.scale_loss(loss, optimizers) as scaled: scaled.backward()``."""
+
+    statement: ast.With
+    loss: ast.expr
+    optimizers: list[ast.expr]
+    call: ast.Call
+    is_delayed: bool
+    #: The ``loss.backward()`` in the other arm of the ``if`` around it.
+    twin: ast.Call | None
+
+    @property
+    def calls(self) -> list[ast.Call]:
+        return [self.call, self.twin] if self.twin else [self.call]
+
+
+def read_backward(call: ast.Call, program: Program) -> Backward:
+    named = named_arguments(call, _PARAMETERS)
+    statement = program.statement(call)
+    if not isinstance(statement, ast.With) or [i.context_expr for i in statement.items] != [call]:
+        raise Obstacle(call, "`scale_loss` is not alone in a `with`", "give it its own `with`")
+    if _is_set(named.get("delay_overflow_check")):
+        raise Obstacle(call, "GradScaler has no `delay_overflow_check`", "leave it out")
+    options = (value for name, value in named.items() if name != "loss")
+    if not ({"loss", "optimizers"} <= named.keys() and all(map(is_pure, options))):
+        raise Obstacle(call, "an argument of `scale_loss` comes from a call", "use a variable")
+    return Backward(
+        statement,
+        named["loss"],
+        items(named["optimizers"]),
+        _backward_call(statement, program),
+        is_delayed=_is_set(named.get("delay_unscale")),
+        twin=_twin(statement, named["loss"], program),
+    )
+
+
+def _is_set(flag: ast.expr | None) -> bool:
+    return flag is not None and not is_constant(flag, False)
+
+
+def _backward_call(statement: ast.With, program: Program) -> ast.Call:
+    match statement.items[0].optional_vars, statement.body:
+        case ast.Name() as target, [
+            ast.Expr(ast.Call(ast.Attribute(ast.Name() as scaled, "backward")) as call)
+        ] if scaled.id == target.id:
+            _check_confined(target, program)
+            return call
+    raise Obstacle(
+        statement.body[-1],
+        "the `scale_loss` block does more than call `backward`, on gradients that are scaled",
+        "move the rest below the block",
+    )
+
+
+def _check_confined(scaled: ast.Name, program: Program) -> None:
+    for use in program.references(scaled):
+        blocks = (outer for outer in program.ancestors(use) if isinstance(outer, ast.With))
+        targets = (item.optional_vars for block in blocks for item in block.items)
+        if scaled.id not in map(last_name, targets):
+            raise Obstacle(use, "the scaled loss is used outside its block", "use the loss itself")
+
+
+def _twin(statement: ast.With, loss: ast.expr, program: Program) -> ast.Call | None:
+    parent = program.parent(statement)
+    if not isinstance(parent, ast.If):
+        return None
+    other = parent.orelse if statement in parent.body else parent.body
+    for call in (call for s in other if isinstance(s, ast.Expr) for call in calls(s)):
+        if last_name(call) == "backward" and same(receiver(call) or call, loss):
+            return call
+    return None

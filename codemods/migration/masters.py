@@ -1,0 +1,67 @@
+"""Replace ``amp.master_params``, merging the arms of ``if args.fp16:`` that become the same."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from codemods.analysis.scopes import Comprehension
+from codemods.analysis.syntax import arguments, blocks, receiver, same
+from codemods.edits import Code, Insert, Replace, Unwrap
+from codemods.migration.arms import Arms
+from codemods.migration.backwards import Backward
+from codemods.migration.operations import Operations
+from codemods.migration.parameters import is_all_of
+from codemods.migration.spelling import LINE_LENGTH, Spelling
+
+
+def rewrite_masters(
+    calls: Sequence[ast.Call], backwards: Sequence[Backward], ops: Operations, spelling: Spelling
+) -> None:
+    patch = spelling.patch
+    optimizers = {call: (arguments(call) or [call])[0] for call in calls}
+    spelled: dict[ast.Call, ast.expr] = {}
+    for merge in Arms(backwards, optimizers, ops).merges():
+        branch = merge.branch
+        spelled |= merge.parameters
+        if isinstance(branch, ast.If):
+            patch.add(Unwrap(branch, "body" if merge.keeps_body else "orelse"))
+        else:
+            kept = branch.body if merge.keeps_body else branch.orelse
+            patch.add(Replace(branch, Code("{0}", (kept,))))
+    for call, optimizer in optimizers.items():
+        if plain := spelled.get(call) or _model_parameters(call, optimizer, ops):
+            patch.add(Replace(call, ast.unparse(plain)))
+        else:
+            _list_parameters(call, optimizer, spelling)
+
+
+def _model_parameters(call: ast.Call, optimizer: ast.expr, ops: Operations) -> ast.expr | None:
+    """The ``model.parameters()`` that the optimizer was made from, if it still means that."""
+    routine = ops.program.routine(call)
+    at_hand = [holder for holder in ops.models.holders if ops.program.routine(holder) is routine]
+    for maker in ops.calls.sources(optimizer):
+        for value in arguments(maker)[:1] if isinstance(maker, ast.Call) else ():
+            model = receiver(value) if isinstance(value, ast.Call) else None
+            if model and any(same(model, h) for h in at_hand) and is_all_of(value, optimizer, ops):
+                return value
+    return None
+
+
+def _list_parameters(call: ast.Call, optimizer: ast.expr, spelling: Spelling) -> None:
+    patch, program = spelling.patch, spelling.patch.program
+    template = spelling.quoted('[p for group in {0}.param_groups for p in group["params"]]', call)
+    statement = program.statement(call)
+    line = program.module(call).source.lines[call.lineno - 1].rstrip()
+    is_long = len(line) - len("amp.master_params()") + len(template) > LINE_LENGTH
+    is_conditional = ast.IfExp | ast.BoolOp | ast.Lambda | Comprehension
+    is_movable = not blocks(statement) and not any(
+        isinstance(outer, is_conditional) for outer in program.ancestors(call)
+    )
+    if is_long and is_movable:
+        name = patch.fresh_name(["params", "optimized_params"], call)
+        patch.add(
+            Insert(statement, Code(f"{name} = {template}", (optimizer,))), Replace(call, name)
+        )
+    else:
+        patch.add(Replace(call, Code(template, (optimizer,))))
