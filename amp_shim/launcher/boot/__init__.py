@@ -1,0 +1,1 @@
+"""The launcher puts this folder on ``PYTHONPATH``, so it must hold ``sitecustomize`` alone."""

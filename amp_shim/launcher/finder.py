@@ -1,0 +1,239 @@
+"""The import hook that answers for ``apex``.
+
+Every interpreter under the launcher loads this file as it starts, ahead of the package around
+it. So it imports only the standard library, and none of that which is slow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_PROVIDED = ("amp", "fp16_utils", "normalization", "optimizers", "parallel")
+# apex still ships these two, with more in them than we provide.
+_STILL_IN_APEX = ("normalization", "optimizers")
+# apex.amp was a package. Scripts import the same few names from these modules in it.
+_AMP_MODULES = ("_amp_state", "amp", "frontend", "handle")
+# A real apex's own `optimizers` is imported as `apex._own_optimizers`, at the same depth, so that
+# its relative imports still work.
+_OWN = "_own_"
+
+_REPLACEMENTS = {
+    "RNN": "torch.nn.LSTM, GRU or RNN",
+    "amp": "the functions of apex.amp itself",
+    "contrib": "the matching operator in torch, or an apex built from NVIDIA's source",
+    "contrib.clip_grad": "torch.nn.utils.clip_grad_norm_",
+    "fp16_utils": "apex.amp.initialize with opt_level='O2'",
+    "fused_dense": "torch.nn.Linear",
+    "mlp": "torch.nn.Sequential with torch.nn.Linear layers",
+    "multi_tensor_apply": "torch._foreach_* operators, or torch.nn.utils.clip_grad_norm_",
+    "normalization": "FusedLayerNorm or FusedRMSNorm",
+    "optimizers": "torch.optim, or one of the five Fused optimizers",
+    "optimizers.FP16_Optimizer": "apex.fp16_utils.FP16_Optimizer",
+    "parallel": "torch.distributed",
+    "parallel.multiproc": "torchrun",
+    "pyprof": "torch.profiler",
+    "reparameterization": "torch.nn.utils.parametrizations.weight_norm",
+    "transformer": "Megatron Core, or torch.distributed.tensor.parallel",
+}
+
+
+def activate() -> None:
+    """Put the finder first in line, and forget any other apex that was imported before."""
+    if ApexFinder not in sys.meta_path:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "apex"]:
+            del sys.modules[name]
+        sys.meta_path.insert(0, ApexFinder)
+    if "torch" in sys.modules:
+        _enable_notes()
+
+
+class ApexFinder:
+    """Finds ``apex``: our modules first, then whatever else an installed apex has."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if name == "torch":
+            return _torch_spec()
+        if name == "amp_shim":  # It may have been on the path only in the launcher's own folder.
+            return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE_FOLDER)])
+        if name == "apex":
+            return _root_spec()
+        if package == "apex":
+            spec = _submodule_spec(inner, path)
+        elif package == "amp_shim" and "apex." + inner.rpartition(".")[0] in sys.modules:
+            # `from apex.parallel import Missing` looks for a module under the package's true name.
+            spec = _ask_others(name, path)
+        else:
+            return None
+        # importlib.util.find_spec is a question, whose answer is None. Only an import fails.
+        if spec is None and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise _not_provided(inner)
+        return spec
+
+
+def _ask_others(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    for finder in sys.meta_path:
+        if finder is not ApexFinder and hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path)
+            if spec is not None:
+                return spec
+    return None
+
+
+def _not_provided(inner: str) -> ModuleNotFoundError:
+    message = (
+        f"No module named 'apex.{inner}': amp_shim stands in for apex and does not provide it."
+    )
+    if known := [key for key in _REPLACEMENTS if f"{inner}.".startswith(f"{key}.")]:
+        message += f" The usual replacement is {_REPLACEMENTS[max(known, key=len)]}."
+    # Under its full name, `from apex import X` would swallow this error and raise a plain one.
+    return ModuleNotFoundError(message, name="apex")
+
+
+def _root_spec() -> ModuleSpec:
+    origin = os.path.join(_PACKAGE_FOLDER, "__init__.py")
+    spec = ModuleSpec("apex", _RootLoader(), origin=origin, is_package=True)  # type: ignore[arg-type]
+    spec.has_location = True
+    if other := _ask_others("apex", None):
+        spec.submodule_search_locations = list(other.submodule_search_locations or [])
+    return spec
+
+
+def _submodule_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    name, (top, *below) = f"apex.{inner}", inner.split(".")
+    if top.startswith(_OWN) and not below:
+        return _own_package_spec(name, top.removeprefix(_OWN))
+    if top not in _PROVIDED:
+        return _ask_others(name, path)
+    ours = os.path.join(_PACKAGE_FOLDER, top, *below)
+    if os.path.isfile(f"{ours}.py") or os.path.isfile(os.path.join(ours, "__init__.py")):
+        return _alias_spec(name, f"amp_shim.{inner}")
+    if _own_source(inner) is not None:
+        return _alias_spec(name, f"apex.{_OWN}{inner}")
+    return None
+
+
+def _alias_spec(name: str, target: str) -> ModuleSpec:
+    return ModuleSpec(name, _AliasLoader(), loader_state=target)  # type: ignore[arg-type]
+
+
+def _own_package_spec(name: str, top: str) -> ModuleSpec | None:
+    from importlib.util import spec_from_file_location
+
+    source = _own_source(top)
+    return None if source is None else spec_from_file_location(name, source)
+
+
+def _own_source(inner: str) -> str | None:
+    """The file of ``apex.<inner>`` in an installed apex, where that may add to ours."""
+    if inner and inner.partition(".")[0] not in _STILL_IN_APEX:
+        return None
+    for folder in getattr(sys.modules.get("apex"), "__path__", []):
+        base = os.path.join(folder, *inner.split("."))
+        for source in (os.path.join(base, "__init__.py"), f"{base}.py"):
+            if os.path.isfile(source):
+                return source
+    return None
+
+
+def _own_code_naming(inner: str, attribute: str) -> bytes | None:
+    """That file's code, if it mentions ``attribute``. A mere probe must not run another's code."""
+    source = _own_source(inner)
+    if source is None or attribute.startswith("__"):
+        return None
+    with open(source, "rb") as file:
+        code = file.read()
+    return code if attribute.encode() in code else None
+
+
+class _Loader:
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+
+class _RootLoader(_Loader):
+    """Makes ``apex`` itself. Submodules load on first use, so that a probe costs nothing."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        has_run = False
+
+        def attribute(name: str) -> object:
+            nonlocal has_run
+            if name in _PROVIDED or _ask_others(f"apex.{name}", module.__path__):
+                return importlib.import_module(f"apex.{name}")
+            # A real apex's remaining modules import helpers from its __init__.
+            if not has_run and (code := _own_code_naming("", name)):
+                has_run = True
+                with contextlib.suppress(ImportError):  # PyPI's unrelated apex does not import.
+                    exec(compile(code, _own_source("") or "", "exec"), vars(module))
+                return getattr(module, name)
+            raise AttributeError(f"module 'apex', which is amp_shim, has no attribute {name!r}")
+
+        vars(module).update(__getattr__=attribute, __all__=list(_PROVIDED))
+
+
+class _AliasLoader(_Loader):
+    """Files a module under a second name, so that there is one copy of its state and classes."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        target = sys.modules[module.__name__] = importlib.import_module(
+            module.__spec__.loader_state
+        )
+        inner = module.__name__.removeprefix("apex.")
+        if inner == "amp":
+            _make_amp_a_package(target)
+        elif target.__name__.startswith("amp_shim.") and _own_source(inner):
+            _fall_back_on_own(target, inner)
+
+
+def _make_amp_a_package(amp: ModuleType) -> None:
+    # Filed ahead of time: importing `apex.amp._amp_state` would replace the object of that name.
+    sys.modules.update({f"apex.amp.{name}": amp for name in _AMP_MODULES})
+    vars(amp)["__path__"] = []
+    # Checkpoints of an FP16_Optimizer hold an instance of this class.
+    scaler = sys.modules["apex.amp.scaler"] = ModuleType("apex.amp.scaler")
+    states = importlib.import_module("amp_shim.fp16_utils._scaler_state")
+    vars(scaler)["LossScaler"] = states.PickledScaler
+
+
+def _fall_back_on_own(ours: ModuleType, inner: str) -> None:
+    def attribute(name: str) -> object:
+        # A submodule is left to the import system, which asks us again.
+        if _own_code_naming(inner, name) and not _own_source(f"{inner}.{name}"):
+            return getattr(importlib.import_module(f"apex.{_OWN}{inner}"), name)
+        raise AttributeError(f"module {ours.__name__!r} has no attribute {name!r}")
+
+    vars(ours)["__getattr__"] = attribute
+
+
+def _torch_spec() -> ModuleSpec | None:
+    """torch's usual spec, but once torch has loaded, the notes on fatal errors are enabled."""
+    spec = _ask_others("torch", None)
+    if spec is None or spec.loader is None or spec.origin is None:
+        return spec
+    load = spec.loader.exec_module
+
+    def load_then_enable_notes(module: ModuleType) -> None:
+        load(module)
+        if module.__name__ == "torch":
+            _enable_notes()
+
+    spec.loader.exec_module = load_then_enable_notes  # type: ignore[method-assign]
+    return spec
+
+
+def _enable_notes() -> None:
+    # A child process may run in another environment, with a torch that is too old for us.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("amp_shim.launcher.notes").enable()

@@ -1,0 +1,74 @@
+"""Finds tensors: in containers, and in the autograd graphs that keep activations alive."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# torch has no public way to visit nested containers, or to list what a graph has saved.
+from torch.utils._pytree import tree_leaves
+
+_RAW_SAVED = "_raw_saved_"
+
+
+def tensors_in(container: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(container) if isinstance(leaf, Tensor)]
+
+
+def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
+    """Bytes by address, so that views and tied weights count once."""
+    sizes = {}
+    for tensor in tensors:
+        if tensor.device != device:
+            continue
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            try:
+                storage = part.untyped_storage()
+                sizes[storage.data_ptr()] = storage.nbytes()
+            except RuntimeError:  # A wrapper subclass, whose inner tensors are found separately.
+                continue
+    return sizes
+
+
+def graph_nodes(roots: Iterable[Tensor]) -> set[Any]:
+    nodes: set[Any] = set()
+    pending = [tensor.grad_fn for tensor in roots]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+    return nodes
+
+
+def leaves(nodes: Iterable[Any]) -> list[Tensor]:
+    """The parameters that a graph has used."""
+    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
+
+
+def saved_for_backward(nodes: Iterable[Any], may_unpack: bool) -> Iterator[Tensor]:
+    """What the nodes have saved.
+
+    Older torch can only unpack a saved tensor, which in a checkpointed block would run the
+    block again. ``may_unpack`` says that there is no such block.
+    """
+    for node in nodes:
+        for name in dir(node):
+            if name.startswith(_RAW_SAVED):
+                try:
+                    yield from _read_saved(node, name, may_unpack)
+                except RuntimeError:  # Backward has freed it already.
+                    continue
+
+
+def _read_saved(node: Any, name: str, may_unpack: bool) -> list[Tensor]:
+    raw = getattr(node, name)
+    slots = raw if isinstance(raw, tuple) else (raw,)
+    if all(hasattr(slot, "data") for slot in slots):
+        return tensors_in([slot.data for slot in slots])
+    if not may_unpack:
+        return []
+    if isinstance(node, torch.autograd.function.FunctionCtx):
+        return tensors_in(node.saved_tensors)  # type: ignore[attr-defined]
+    return tensors_in(getattr(node, name.removeprefix("_raw")))
