@@ -31,6 +31,8 @@ def check(module: Module, options: Options) -> Iterator[Finding]:
     for group in groups(module):
         if is_settled(group) or group.has_fallback:
             continue
+        if all(item.parts and not item.gaps for item in group.imports):
+            continue
         for item in plan(group, options).kept:
             for gap in item.gaps:
                 if not is_amp(gap):

@@ -148,8 +148,8 @@ def _rewritten(
 def _class_is_tested(module: Module) -> bool:
     """The old class is a subclass of the new, so ``isinstance`` would turn false."""
     project = module.project
-    paths = project.search(r"isinstance\([^\n]*(?:\n[^\n]*)?GradScaler")
-    return any("cuda" in project.source(path).text for path in paths)
+    texts = (project.source(path).text for path in project.search("GradScaler"))
+    return any("cuda" in t and re.search(r"isinstance\(.*\s*.*GradScaler", t) for t in texts)
 
 
 def _is_leftover(module: Module, alias: ast.alias) -> bool:

@@ -29,18 +29,12 @@ from codemods.analysis.module import Module
 from codemods.analysis.native.autocast import Reach
 from codemods.analysis.native.conditions import tests
 from codemods.analysis.native.flow import keyword, last_name
-from codemods.analysis.native.halves import is_half, number
+from codemods.analysis.native.halves import is_half
+from codemods.analysis.native.numbers import HALF_MAX, may_fill_with_large_number, number
 from codemods.model import Finding, Options
 
 CODE = "AMP008"
-# A fill, and either a large literal anywhere or a constant's name as the last argument of a call.
-TRIGGERS = (
-    r"ll(?:(?<=_fill)_?|(?<=\.fill)_|(?<=full)_like|(?<=new_full))\s*\(",
-    r"e(?<=[\d.]e)\+?(?:0?[5-9]|[1-9]\d|(?<=[6-9]e)4|(?<=\.\de)4)"
-    r"|[6-9](?<![\w.].)\d_?\d{3}|\d(?<![\w.].)\d\d_?\d{3}|\d_\d{3}_\d|\*\*\s*(?:[5-9]|\d\d)"
-    r"|E(?<=[\d.]E)\+?\d|fill(?:_?|_like)\s*\((?s:.{0,200}?)[A-Z][A-Z_\d]*\s*,?\s*\)",
-)
-_HALF_MAX = 65504
+TRIGGERS = (may_fill_with_large_number,)
 #: For each operation, the position of the value in the form that is a method.
 _FILLS = {"masked_fill": 1, "index_fill": 2, "fill": 0, "full_like": 0, "new_full": 1}
 
@@ -50,7 +44,7 @@ def check(module: Module, options: Options) -> Iterator[Finding]:
     for call in module.nodes(ast.Call):
         tensor, value = _operands(call)
         size = number(module, value) if value else None
-        if not (tensor and size and abs(size) > _HALF_MAX and is_half(module, tensor)):
+        if not (tensor and size and abs(size) > HALF_MAX and is_half(module, tensor)):
             continue
         if not _depends_on_precision(module, call) and reach.covers(call):
             message = (

@@ -99,6 +99,18 @@ PROJECTS = {
                 second(p.float(), y)
         """,
     },
+    "another variable of the same name": """
+        import torch
+
+        def train():
+            loss_fn = torch.nn.BCEWithLogitsLoss()
+            with torch.autocast("cuda"):
+                loss_fn(p, y)
+
+        def evaluate():
+            loss_fn = torch.nn.BCELoss()
+            loss_fn(p, y)
+    """,
     "helpers that are and are not called under it": {
         "losses.py": """
             import torch

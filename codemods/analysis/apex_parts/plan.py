@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
 from codemods.analysis.apex_parts.guards import Group
 from codemods.analysis.apex_parts.twins import Twin, twin_of
@@ -52,12 +53,13 @@ def _assign(result: Plan, group: Group, item: Import, options: Options) -> None:
     if any(map(is_amp, item.gaps)) or (item.uses and item.gaps):
         result.kept.append(item)
         return
-    is_shared = is_used_outside(module, item.alias)
-    if _is_unused(group, item) and not is_shared:
+    # Asked last and only where it decides, because it reads the whole project.
+    is_shared = partial(is_used_outside, module, item.alias)
+    if _is_unused(group, item) and not is_shared():
         result.unused.append(item)
-    elif item.gaps or (item.dotted == "apex" and (is_shared or not item.parts)):
+    elif item.gaps or (item.dotted == "apex" and (not item.parts or is_shared())):
         result.kept.append(item)
-    elif not is_shared and (twins := _twins(group, item, options)):
+    elif (twins := _twins(group, item, options)) and not is_shared():
         result.to_torch |= twins
     else:
         result.to_shim.append(item)

@@ -13,7 +13,7 @@ from codemods.analysis.module import Module
 from codemods.analysis.names import import_path, qualified
 from codemods.analysis.native import flow
 from codemods.analysis.native.flow import is_false, keyword, last_name
-from codemods.analysis.scopes import Function
+from codemods.analysis.scopes import Function, bound_name
 
 _DISABLING = re.compile(r"force_fp32|float_function|disable_casts|(?:no|disable)_?(?:amp|autocast)")
 _MAX_FUNCTIONS = 50
@@ -121,16 +121,25 @@ class Reach:
 
     def _uses(self, module: Module, instance: ast.Call) -> list[tuple[Module, ast.AST]]:
         """The calls of an object, found by the names that it goes by."""
-        if call := flow.call_of(module, instance):
-            return [(module, call)]
-        holders = [(module, instance)]
+        holders: list[tuple[Module, ast.expr]] = [(module, instance)]
         function = module.function(instance)
         if function and _is_returned(module, instance, function):
             holders += flow.callers(module, function)
-        names = {last_name(t) for holder in holders for t in flow.targets(*holder)} - {""}
-        files = dict.fromkeys([*(m for m, _ in holders), *self._users])
-        names |= {name for m in files for name in _parameters_for(m, names, instance)}
-        return [(m, c) for m in files for name in sorted(names) for c in flow.calls_named(m, name)]
+        stores = [(m, target) for m, value in holders for target in flow.targets(m, value)]
+        reads = [*holders, *(read for store in stores for read in self._reads(*store))]
+        reads += [r for read in reads for store in _passed_to(*read) for r in self._reads(*store)]
+        return [(m, call) for m, read in reads if (call := flow.call_of(m, read))]
+
+    def _reads(self, module: Module, store: ast.AST) -> Iterator[tuple[Module, ast.expr]]:
+        """A variable is known by its binding. An attribute is known by its name, in any file."""
+        if isinstance(store, ast.Attribute):
+            for other in dict.fromkeys([module, *self._users]):
+                named = flow.mentions(other, [store.attr])
+                yield from ((other, node) for node in named if isinstance(node, ast.Attribute))
+        elif name := bound_name(store):
+            for node in flow.mentions(module, [name]):
+                if isinstance(node, ast.Name) and store in module.bindings(name, node):
+                    yield module, node
 
     @cached_property
     def _any_user(self) -> Module | None:
@@ -173,13 +182,17 @@ def _is_returned(module: Module, value: ast.expr, function: Function) -> bool:
     return any(result is value or (result and last_name(result) in names) for result in results)
 
 
-def _parameters_for(module: Module, names: set[str], value: ast.expr) -> Iterator[str]:
-    """The parameters to which the file passes ``value``, or a variable of one of these names."""
-    for call in module.nodes(ast.Call):
-        passed = [a for a in flow.arguments(call) if a is value or last_name(a) in names]
-        target = flow.callee(module, call, other_files=True) if passed else None
-        if target and isinstance(target.node, Function):
-            yield from (k for k, v in flow.parameters(target.node, call).items() if v in passed)
+def _passed_to(module: Module, value: ast.expr) -> Iterator[tuple[Module, ast.arg]]:
+    """The parameter that receives ``value``, if it is an argument for a function of the project."""
+    call = next((outer for outer in module.ancestors(value) if isinstance(outer, ast.Call)), None)
+    if call is None or value not in flow.arguments(call):
+        return
+    target = flow.callee(module, call, other_files=True)
+    if target and isinstance(target.node, Function):
+        passed = flow.parameters(target.node, call)
+        for node in ast.walk(target.node.args):
+            if isinstance(node, ast.arg) and passed.get(node.arg) is value:
+                yield target.module, node
 
 
 def _top_package(path: Path) -> Path:

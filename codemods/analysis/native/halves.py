@@ -1,4 +1,4 @@
-"""Whether a tensor is float16 under autocast, and the value of a numeric constant."""
+"""Whether a tensor is float16 under autocast."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ast
 import re
 
 from codemods.analysis.module import Module
-from codemods.analysis.names import definitions
 from codemods.analysis.native.flow import assigned, keyword, last_name, stores
 
 _CAST_DOWN = re.compile(r"(?:b|add|baddb)?mm|matmul|einsum|linear|conv\dd|half")
@@ -88,33 +87,3 @@ class _Tracer:
         built = (assigned(self.module, store) for store in stores(self.module, node))
         names = (last_name(value.func) for value in built if isinstance(value, ast.Call))
         return any(re.fullmatch(r"Linear|Conv\dd", name) for name in names)
-
-
-def number(module: Module, node: ast.expr, depth: int = 0) -> float | None:
-    """The value of a literal, of ``-2 ** 32 + 1``, or of a name that is bound once to one."""
-    if depth > 8:
-        return None
-    match node:
-        case ast.Constant(int() | float() as value) if abs(value) < 1e300:
-            return float(value)
-        case ast.UnaryOp(ast.USub(), operand):
-            inner = number(module, operand, depth + 1)
-            return None if inner is None else -inner
-        case ast.Call(ast.Name("float"), [argument]):
-            return number(module, argument, depth + 1)
-        case ast.BinOp(ast.Constant(int(base)), ast.Pow(), ast.Constant(int(power))):
-            return float(base) ** power if base in (2, 10) and power < 300 else None
-        case ast.BinOp(left, ast.Add() | ast.Sub() as op, ast.Constant(1)):
-            inner = number(module, left, depth + 1)
-            return None if inner is None else inner + (1 if isinstance(op, ast.Add) else -1)
-        case ast.Name() | ast.Attribute():
-            return _named_number(module, node, depth)
-    return None
-
-
-def _named_number(module: Module, node: ast.expr, depth: int) -> float | None:
-    bound = [(module, store) for store in stores(module, node)]
-    if last_name(node).isupper():  # Only a constant by convention is looked up in other files.
-        bound = [(found.module, found.node) for found in definitions(module, node)] or bound
-    value = assigned(*bound[0]) if len(bound) == 1 else None
-    return number(bound[0][0], value, depth + 1) if value else None
