@@ -6,6 +6,9 @@ The package stands in for both ``apex`` and ``apex.amp``, so either of these giv
     from amp_shim import amp
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from amp_shim import _requirements  # noqa: F401
 
 # isort: split
@@ -45,3 +48,19 @@ __all__ = [
     "scale_loss",
     "state_dict",
 ]
+
+if TYPE_CHECKING:
+    from amp_shim import fp16_utils as fp16_utils
+    from amp_shim import normalization as normalization
+    from amp_shim import optimizers as optimizers
+    from amp_shim import parallel as parallel
+    from amp_shim.launcher import install as install
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load the launcher and the rest of apex only for a script that uses them."""
+        if name == "install":
+            return importlib.import_module("amp_shim.launcher").install
+        if name in ("fp16_utils", "normalization", "optimizers", "parallel"):
+            return importlib.import_module(f"amp_shim.{name}")
+        raise AttributeError(f"module 'amp_shim' has no attribute {name!r}")

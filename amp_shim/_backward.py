@@ -17,14 +17,14 @@ from amp_shim._scaler import LossScaler
 from amp_shim._stash import Stash, Unjudged
 
 
-def begin(stashes: list[Stash], scaler: LossScaler, device: torch.device) -> Tensor:
+def begin(stashes: list[Stash], scaler: LossScaler) -> Tensor:
     """Bring the existing gradients to the current scale, and return that scale."""
     for stash in stashes:
         if stash.master_weights and not stash.open_blocks:
             stash.masters.swap_in()  # For weights that have been unfrozen since the last pass.
             stash.masters.begin_use()
             stash.masters.drop_cleared_gradients()
-    scale = scaler.scale(device)
+    scale = scaler.scale(_device_of(stashes))
     for stash, params in _each_param_once(stashes):
         if stash.scaled_by is None:
             _scale_up(stash, params, scale)
@@ -79,7 +79,7 @@ def settle(stash: Stash) -> None:
             stash.judge(scaler, unjudged.overflow)
 
 
-def device_of(stashes: list[Stash]) -> torch.device:
+def _device_of(stashes: list[Stash]) -> torch.device:
     """Where to keep the scale: with the parameters, and on an accelerator if any of them is."""
     params = (param for stash in stashes for param in stash.params())
     return next((param.device for param in params if not param.is_cpu), torch.device("cpu"))
@@ -105,7 +105,7 @@ def _scale_up(stash: Stash, params: list[Tensor], scale: Tensor) -> None:
         _gradients.zero_if(grads, stash.verdict)
     if stash.unjudged is None:
         _set_aside_half_gradients(stash, params)
-        _gradients.multiply(_gradients.of(params), scale)
+        _gradients.multiply(_gradients.of(params) if stash.set_aside else grads, scale)
         return
     if any(scaler.dynamic for scaler in stash.unjudged.scalers):
         # An overflow reaches the other ranks through the gradients, and clip_grad_value_ may
@@ -124,10 +124,9 @@ def _set_aside_half_gradients(stash: Stash, params: list[Tensor]) -> None:
             param.grad = None
 
 
-@torch.no_grad()
 def _take_back(stash: Stash) -> None:
     for param, earlier in stash.set_aside:
-        param.grad = earlier if param.grad is None else param.grad.add_(earlier)
+        param.grad = earlier if param.grad is None else param.grad.detach().add_(earlier)
     stash.set_aside.clear()
 
 
@@ -139,11 +138,12 @@ def _rescale(stash: Stash, params: list[Tensor], scale: Tensor) -> None:
 
 
 def _unscale(stashes: list[Stash], scaler: LossScaler, update: bool) -> Tensor:
-    scale = scaler.scale(device_of(stashes))
+    scale = scaler.scale()
     everything = []
     for stash, params in _each_param_once(stashes):
         _rescale(stash, params, scale)
-        _masters.add_to_masters(stash.pairs(params))
+        if pairs := stash.pairs(params):
+            _masters.add_to_masters(pairs)
         everything += params
     overflow = scaler.unscale(everything, update=update)
     for stash in stashes:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_shim import _casts, _distributed, _handle, _model, _optimizer, _policy
+from amp_shim import _casts, _distributed, _handle, _masters, _model, _optimizer, _policy, oom
 from amp_shim._policy import Policy
 from amp_shim._scaler import LossScaler
 from amp_shim._stall import StallWatch
@@ -62,6 +62,7 @@ def initialize(
     returned = models if optimizers is None else (models, optimizers)
     if not enabled:
         _publish(Policy(), [], [], verbosity)
+        oom.watch()
         return returned
 
     defaults = _policy.defaults(opt_level, dtype)
@@ -75,7 +76,7 @@ def initialize(
     )
     if not torch.backends.cudnn.enabled:
         raise RuntimeError("Amp requires torch.backends.cudnn.enabled = True. Leave cuDNN on.")
-    optimizer_list = _checked_optimizers(optimizers)
+    optimizer_list = _checked_optimizers(optimizers, policy)
     model_list = _checked_models(models, dtype)
     scalers = [
         LossScaler(loss_id, policy.loss_scale, min_loss_scale, max_loss_scale)
@@ -88,6 +89,7 @@ def initialize(
         _amp_state.say(_policy.describe(defaults, policy))
     _convert(model_list, optimizer_list, policy, cast_model_outputs)
     _distributed.watch(model_list)
+    oom.watch(model_list, optimizer_list)
     if policy.patch_torch_functions:
         _handle.activate(_device_types(model_list), dtype, verbose=verbosity == 2)
     elif _casts.device_types():
@@ -105,7 +107,9 @@ def reset() -> None:
     Models and optimizers stay as ``initialize`` left them. apex had no such function.
     """
     _handle.deactivate()
+    _masters.unwatch_zero_grad()
     _distributed.unwatch()
+    oom.unwatch()
     _amp_state.clear()
 
 
@@ -123,6 +127,7 @@ def _convert(
 ) -> None:
     originals: dict[int, Tensor] = {}
     if policy.master_weights:
+        _masters.watch_zero_grad()
         originals = {id(param): param.detach() for model in models for param in model.parameters()}
     dtype = policy.cast_model_type or None
     for model in models:
@@ -147,7 +152,7 @@ def _device_types(models: list[nn.Module]) -> set[str]:
     return accelerators or found & {"cpu"} or {_handle.default_device_type()}
 
 
-def _checked_optimizers(optimizers: Any) -> list[Any]:
+def _checked_optimizers(optimizers: Any, policy: Policy) -> list[Any]:
     if optimizers is None:
         return []
     listed = optimizers if isinstance(optimizers, list) else [optimizers]
@@ -167,6 +172,11 @@ def _checked_optimizers(optimizers: Any) -> list[Any]:
             raise RuntimeError(
                 "A given optimizer should only be passed through amp.initialize once. "
                 "To start over, make a new one."
+            )
+        if policy.master_weights and not _optimizer.can_take_masters(optimizer):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} cannot use master weights, because the optimizer "
+                "inside it keeps its own list of parameters. Use opt_level='O1'."
             )
     return listed
 

@@ -1,6 +1,8 @@
 """O2: float32 master copies, which the optimizer updates in place of half-precision weights."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_shim import _distributed, _torch
+from amp_shim._patches import replace
 from amp_shim._policy import LOW_PRECISION
 
 
@@ -22,9 +25,36 @@ class Pair:
     # The ids of the `Masters` whose step has yet to use the master's gradient.
     awaited_by: set[int] = dataclasses.field(default_factory=set)
 
+    def drop_gradient(self) -> None:
+        self.master.grad = None
+        self.awaited_by.clear()
+
 
 # By id of the weight. A pair keeps its weight alive, so an id here is never reused.
 _pairs: weakref.WeakValueDictionary[int, Pair] = weakref.WeakValueDictionary()
+_undo = contextlib.ExitStack()
+
+
+def watch_zero_grad() -> None:
+    """Make ``zero_grad`` reach the masters from any module: a model, a part of it or a wrapper.
+
+    With ``set_to_none=False`` it leaves no trace that could be told from gradient clipping.
+    """
+    unwatch_zero_grad()
+    original = nn.Module.zero_grad
+
+    @functools.wraps(original)
+    def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
+        original(self, set_to_none)
+        for weight in self.parameters():
+            if (pair := _pairs.get(id(weight))) is not None:
+                pair.drop_gradient()
+
+    _undo.callback(replace(nn.Module, "zero_grad", zero_grad))
+
+
+def unwatch_zero_grad() -> None:
+    _undo.close()
 
 
 class Masters:
@@ -143,11 +173,10 @@ class Masters:
                     pair.weight.grad = torch.zeros_like(pair.master.grad, dtype=pair.weight.dtype)
 
     def drop_cleared_gradients(self) -> None:
-        """Carry a ``model.zero_grad()`` over to the masters, which the model does not know."""
+        """Carry a script's ``weight.grad = None`` over to the masters."""
         for pair in self.pairs.values():
             if pair.awaited_by and pair.weight.grad is None:
-                pair.master.grad = None
-                pair.awaited_by.clear()
+                pair.drop_gradient()
 
     def drop_used_gradients(self) -> None:
         for pair in self.pairs.values():
@@ -157,8 +186,7 @@ class Masters:
 
     def zero_grad(self, set_to_none: bool) -> None:
         for pair in self.pairs.values():
-            pair.awaited_by.clear()
-            pair.master.grad = None
+            pair.drop_gradient()
             if set_to_none:
                 pair.weight.grad = None
             elif pair.weight.grad is not None:

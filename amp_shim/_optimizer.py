@@ -37,6 +37,19 @@ def is_optimizer(candidate: object) -> bool:
     )
 
 
+def can_take_masters(optimizer: object) -> bool:
+    """False if a wrapped optimizer has parameter lists of its own, as ZeRO's has.
+
+    It would go on updating the half-precision weights, from gradients that are still scaled.
+    """
+    lists = {
+        tuple(id(group["params"]) for group in layer.param_groups)
+        for layer in _layers(optimizer)
+        if isinstance(layer, Optimizer)
+    }
+    return len(lists) == 1
+
+
 def find_stash(optimizer: object) -> Stash | None:
     for layer in _layers(optimizer):
         if isinstance(stash := getattr(layer, "_amp_stash", None), Stash):

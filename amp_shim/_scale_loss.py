@@ -1,12 +1,13 @@
 """``amp.scale_loss``."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from amp_shim import _backward, _optimizer
+from amp_shim import _backward, _casts, _optimizer
 from amp_shim._scaler import LossScaler
 from amp_shim._stash import Stash
 from amp_shim._state import _amp_state
@@ -47,6 +48,7 @@ def scale_loss(
     if not policy.enabled:
         yield loss
         return
+    _check_device(loss)
     scaler = _scaler(loss_id)
     if not (scaler.dynamic or policy.master_weights) and scaler.loss_scale() == 1:
         yield loss.float()
@@ -54,7 +56,7 @@ def scale_loss(
 
     stashes = _stashes(optimizers)
     loss = loss.float()
-    scale = _backward.begin(stashes, scaler, _backward.device_of(stashes))
+    scale = _backward.begin(stashes, scaler)
     try:
         with _open_block(stashes, loss):
             yield loss * scale.to(loss.device)
@@ -83,6 +85,16 @@ def _open_block(stashes: list[Stash], loss: Tensor) -> Iterator[None]:
 def _outermost(stashes: list[Stash]) -> list[Stash]:
     """An enclosing block for the same optimizer still needs its gradients scaled."""
     return [stash for stash in stashes if not stash.open_blocks]
+
+
+def _check_device(loss: Tensor) -> None:
+    """apex refused a model on the CPU. Accepting one must not hide that it was moved too late."""
+    if list(_casts.device_types()) == ["cpu"] and not loss.is_cpu:
+        warnings.warn(
+            f"The loss is on {loss.device}, where nothing is cast, because the model was on the "
+            "CPU at amp.initialize. Move the model before that call.",
+            stacklevel=4,
+        )
 
 
 def _scaler(loss_id: int) -> LossScaler:

@@ -1,12 +1,13 @@
 """apex's loss scaler, on top of ``torch.amp.GradScaler``."""
 
 import math
+from types import SimpleNamespace
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from amp_shim import _gradients, _torch
+from amp_shim import _gradients
 from amp_shim._policy import LossScale
 
 INITIAL_SCALE = 2.0**16
@@ -26,17 +27,25 @@ class LossScaler:
 
     # Assigning any other of apex's attributes must fail, because it would have no effect.
     __slots__ = (
+        "_assigned",
         "_device",
         "_grad_scaler",
         "_max_loss_scale",
         "_min_loss_scale",
+        "_moved",
         "_one",
+        "_passes",
         "_scale",
-        "_static_passes",
-        "_static_scale",
+        "_scratch",
         "dynamic",
         "loss_id",
     )
+    _assigned: float
+    _moved: bool
+    _one: Tensor
+    _passes: int
+    _scale: Tensor
+    _scratch: torch.amp.GradScaler
 
     def __init__(
         self, loss_id: int, loss_scale: LossScale, minimum: float | None, maximum: float
@@ -58,7 +67,7 @@ class LossScaler:
 
     @property
     def _loss_scale(self) -> float:
-        return self._scale.item() if self.dynamic else self._static_scale
+        return self._scale.item() if self._moved else self._assigned
 
     @_loss_scale.setter
     def _loss_scale(self, value: float) -> None:
@@ -66,9 +75,9 @@ class LossScaler:
 
     @property
     def _unskipped(self) -> int:
-        if self.dynamic:
+        if self._moved:
             return int(self._grad_scaler.state_dict()["_growth_tracker"])
-        return self._static_passes
+        return self._passes
 
     @_unskipped.setter
     def _unskipped(self, value: int) -> None:
@@ -83,9 +92,12 @@ class LossScaler:
         self._grad_scaler.set_growth_interval(value)
         self._restart(self._loss_scale, self._unskipped)
 
-    def scale(self, device: torch.device) -> Tensor:
-        """The scale as a scalar. It is never changed in place: a new scale is a new tensor."""
-        if device.type != self._device.type:
+    def scale(self, device: torch.device | None = None) -> Tensor:
+        """The scale as a scalar, moved to ``device``'s type for good if one is given.
+
+        It is never changed in place: a new scale is a new tensor.
+        """
+        if device is not None and device.type != self._device.type:
             self._device = device
             self._restart(self._loss_scale, self._unskipped)
         return self._scale
@@ -113,24 +125,31 @@ class LossScaler:
         self._iterate([_with_gradient(outcome)], update=True)
 
     def _iterate(self, params: list[Tensor], update: bool) -> Tensor:
-        probe = cast(torch.optim.Optimizer, _torch.GradScalerProbe(params))
-        try:
-            self._grad_scaler.unscale_(probe)
-            overflow = cast(Tensor, self._grad_scaler.step(probe)).bool()
-            if update and self.dynamic:
-                self._grad_scaler.update()
-                self._scale = self._bounded(self._grad_scaler.scale(self._one), overflow)
-            elif update:
-                self._static_passes += 1
-        finally:
-            self._grad_scaler.update(self._scale)
+        """GradScaler shows an overflow without a host sync in one way only: it lowers its scale.
+
+        So a pass that must leave the scale and its count alone goes through a second GradScaler.
+        """
+        moves = update and self.dynamic
+        grad_scaler = self._grad_scaler if moves else self._scratch
+        grad_scaler.update(self._scale)
+        optimizer = SimpleNamespace(param_groups=[{"params": params}])
+        grad_scaler.unscale_(cast(torch.optim.Optimizer, optimizer))
+        grad_scaler.update()
+        proposed = grad_scaler.scale(self._one)
+        overflow = proposed < self._scale
+        if moves:
+            self._scale, self._moved = self._bounded(proposed, overflow), True
+        elif update:
+            self._passes += 1
         return overflow
 
     def _bounded(self, proposed: Tensor, overflow: Tensor) -> Tensor:
-        """As in apex, a bound stops a move towards it, and leaves an assigned scale alone."""
-        lowered = proposed.clamp(min=self._min_loss_scale or FLOOR)
-        raised = proposed.clamp(max=self._max_loss_scale)
-        return lowered.where(overflow, raised.where(proposed > self._scale, proposed))
+        low, high = self._min_loss_scale or FLOOR, self._max_loss_scale
+        if low <= self._assigned <= high:
+            return proposed.clamp_(low, high)
+        # As in apex, a bound stops a move towards it, but does not pull in an assigned scale.
+        raised = proposed.clamp(max=high).where(proposed > self._scale, proposed)
+        return proposed.clamp(min=low).where(overflow, raised)
 
     def _restart(self, scale: float, unskipped: int) -> None:
         if not 0 <= scale < math.inf:
@@ -149,9 +168,12 @@ class LossScaler:
             }
         )
         self._grad_scaler = grad_scaler
-        self._static_scale, self._static_passes = scale, int(unskipped)
+        # The host's copies hold until GradScaler first moves; for a static scale, for ever.
+        self._assigned, self._passes, self._moved = scale, int(unskipped), False
         self._one = torch.ones((), dtype=torch.float32, device=self._device)
         self._scale = grad_scaler.scale(self._one)
+        self._scratch = torch.amp.GradScaler(self._device.type)
+        self._scratch.scale(self._one)  # A GradScaler makes its tensors on first use.
 
 
 def _with_gradient(value: Tensor) -> Tensor:

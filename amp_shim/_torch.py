@@ -33,22 +33,6 @@ FunctionNode = BackwardCFunction
 REPLICATE = "_replicate_for_data_parallel"
 
 
-class GradScalerProbe:
-    """Passes for an optimizer, to get GradScaler's overflow flag without a host sync.
-
-    GradScaler hands the flag, as a tensor, only to optimizers that declare themselves fused.
-    """
-
-    _step_supports_amp_scaling = True
-    found_inf: Tensor
-
-    def __init__(self, params: list[Tensor]) -> None:
-        self.param_groups = [{"params": params}]
-
-    def step(self) -> Tensor:
-        return self.found_inf
-
-
 def is_torch_function(node: FunctionNode) -> bool:
     """Whether PyTorch itself defines the ``autograd.Function`` behind ``node``."""
     function: type = node._forward_cls  # type: ignore[attr-defined]

@@ -78,13 +78,22 @@ def test_03_loading_weights_survives_the_next_step():
     assert run.train(OK)[0]["weights"] == Run("O2").train(OK)[0]["weights"]
 
 
-def test_03_model_zero_grad_discards_a_pass():
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda model: model.zero_grad(),
+        lambda model: nn.Sequential(model).zero_grad(set_to_none=False),
+        lambda model: [setattr(param, "grad", None) for param in model.parameters()],
+    ],
+    ids=["zero_grad", "in place through a wrapper", "by hand"],
+)
+def test_03_clearing_the_models_gradients_discards_a_pass(clear):
     run = Run("O2")
     run.backward()
-    run.model.zero_grad()
+    clear(run.model)
     run.backward()
     assert_equal(run.grads(), true_grads(1))
-    run.model.zero_grad()
+    clear(run.model)
     assert not run.step()["applied"]
 
 

@@ -72,3 +72,29 @@ def test_reset_restores_the_ban_on_binary_cross_entropy(model):
     amp.reset()
     with torch.autocast("cuda"), pytest.raises(RuntimeError, match="unsafe to autocast"):
         F.binary_cross_entropy(fake(4), fake(4))
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="copy_ needs a CUDA build")
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_scale_loss_stays_on_the_device(model, level):
+    """Fake tensors have no values, so a host sync would raise. They have no backward either."""
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()), opt_level=level)
+    assert model.weight.dtype == (HALF if level == "O2" else FLOAT)
+    for _ in range(2):
+        with amp.scale_loss(fake(dtype=HALF), optimizer) as scaled:
+            model.weight.grad = torch.empty_like(model.weight)
+    assert (scaled.device.type, scaled.dtype) == ("cuda", FLOAT)
+    [master] = amp.master_params(optimizer)
+    assert (master.grad.device.type, master.grad.dtype) == ("cuda", FLOAT)
+
+
+@pytest.mark.usefixtures("model")
+def test_model_moved_to_the_gpu_too_late():
+    model = nn.ParameterList([torch.empty(4)])
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()), loss_scale=1.0)
+    with (
+        pytest.warns(UserWarning, match="Move the model before") as caught,
+        amp.scale_loss(fake(), optimizer),
+    ):
+        pass
+    assert caught[0].filename == __file__

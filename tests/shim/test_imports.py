@@ -32,6 +32,17 @@ def test_package_and_amp_module_agree(name):
     assert getattr(amp_shim, name) is getattr(amp_shim.amp, name)
 
 
+@pytest.mark.parametrize("name", ["fp16_utils", "normalization", "optimizers", "parallel"])
+def test_rest_of_apex_loads_on_first_use(name, monkeypatch):
+    monkeypatch.delitem(vars(amp_shim), name, raising=False)
+    assert getattr(amp_shim, name).__name__ == f"amp_shim.{name}"
+
+
+def test_install_loads_on_first_use():
+    assert amp_shim.install.__module__ == "amp_shim.launcher"
+    assert not hasattr(amp_shim, "contrib")
+
+
 def test_star_import_binds_amp_and_spares_torchs_init():
     names = {"init": "torch.nn.init"}
     exec("from amp_shim import *", names)

@@ -163,6 +163,7 @@ def process_state(device):
             len(module._global_module_registration_hooks),
             len(module._global_forward_pre_hooks),
         ),
+        "zero_grad": nn.Module.zero_grad,
         "profile": threading.getprofile(),
         "excepthook": sys.excepthook,
         "registered": torch.einsum,
@@ -173,6 +174,7 @@ def process_state(device):
 def test_reset_undoes_any_number_of_initializations(device):
     before = process_state(device)
     amp.register_half_function(torch, "einsum")
+    Run("O2").train(OK)
     for dtype in (torch.float16, torch.bfloat16, torch.float16):
         Run("O1", dtype=dtype).train(OK)
     assert process_state(device) != before

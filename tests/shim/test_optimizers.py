@@ -137,6 +137,14 @@ def test_wrapper_made_after_initialize(level):
     assert run.train(OK, BIG, OK) == Run(level).train(OK, BIG, OK)
 
 
+def test_wrapper_that_would_bypass_the_masters_is_refused():
+    model = linear()
+    sharded = sgd(model)
+    sharded.optim = sgd(model)
+    with pytest.raises(RuntimeError, match="cannot use master weights"):
+        amp.initialize(model, sharded, opt_level="O2")
+
+
 @o1_and_o2
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("scheduler_first", [True, False])
