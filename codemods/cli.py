@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import sys
@@ -37,7 +38,8 @@ class _DefaultCommand(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         # Left to click and Python, these would all exit with 1, which means findings.
         try:
-            click.Command.invoke(ctx.command, ctx)
+            with _rare_gc():
+                click.Command.invoke(ctx.command, ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except KeyboardInterrupt:
@@ -184,7 +186,7 @@ def _run(
             click.echo(outcome.changes[0].after.encode() if outcome.changes else data, nl=False)
     else:
         found = discovery.discover(map(Path, paths), overrides)
-        with _progress(sum(len(p.targets) for p, _ in found.projects)) as advance, _rare_gc():
+        with _progress(sum(len(p.targets) for p, _ in found.projects)) as advance:
             outcome = runner.run(
                 found, mode, engine.Pace(jobs or survey.available_cores(), advance)
             )
@@ -238,6 +240,7 @@ def _rare_gc() -> Iterator[None]:
     """Syntax trees are many objects and no cycles, so looking for cycles often is wasted."""
     before = gc.get_threshold()
     gc.set_threshold(500_000)
+    atexit.register(gc.freeze)  # So is the last look, when the process ends.
     try:
         yield
     finally:

@@ -6,9 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from codemods.model import Options, Rule
 from codemods.rules import all_rules
@@ -21,15 +20,14 @@ class SettingError(Exception):
     """A setting is unknown or has a wrong value. Nothing has been changed yet."""
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The fields are the keys of a settings file, and the options of the same names."""
 
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    device_type: str = Options.device_type
-    to: str = Options.to
+    device_type: str = Options().device_type
+    to: str = Options().to
     target_torch: tuple[int, int] | None = None
 
     @property
@@ -52,8 +50,7 @@ class Settings:
         return ignored > 0 and ignored >= selected
 
 
-@dataclass(frozen=True)
-class SettingsFile:
+class SettingsFile(NamedTuple):
     folder: Path
     settings: Settings
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from codemods.analysis.project import Project, is_apex_package
 from codemods.config import Settings, SettingsFile, SettingsFiles
@@ -15,11 +14,10 @@ from codemods.model import FileError
 from codemods.walk import Patterns, Walker
 
 
-@dataclass
-class Discovery:
+class Discovery(NamedTuple):
     #: Files of one repository that have different settings are different projects.
-    projects: list[tuple[Project, Settings]] = field(default_factory=list)
-    errors: list[FileError] = field(default_factory=list)
+    projects: list[tuple[Project, Settings]]
+    errors: list[FileError]
 
 
 def projects(arguments: Iterable[Path]) -> list[Project]:
@@ -28,7 +26,7 @@ def projects(arguments: Iterable[Path]) -> list[Project]:
 
 def discover(arguments: Iterable[Path], overrides: Mapping[str, Any]) -> Discovery:
     """``overrides`` are the fields of ``Settings`` that the command line gives."""
-    found = Discovery()
+    found = Discovery([], [])
     files = SettingsFiles()
     seen: set[str] = set()
     for root, named in _by_root(arguments).items():
@@ -53,7 +51,7 @@ _DEFAULTS = Settings()
 def _overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     """``--ignore`` adds to the settings. ``--select`` and the rest replace them."""
     ignore = (*settings.ignore, *overrides.get("ignore", ()))
-    return replace(settings, **{**overrides, "ignore": ignore})
+    return settings._replace(**{**overrides, "ignore": ignore})
 
 
 def _distinct(paths: Iterable[Path], excludes: _Excludes, seen: set[str]) -> list[Path]:

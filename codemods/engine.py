@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from codemods import fixing, limits
 from codemods.analysis.project import Project
@@ -29,8 +30,7 @@ class Result:
     groups: list[list[Path]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Pace:
+class Pace(NamedTuple):
     """How to get through the files. It has no bearing on the result."""
 
     jobs: int = 1

@@ -7,8 +7,8 @@ import symtable
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from codemods.analysis.module import Module
 from codemods.analysis.project import Project
@@ -17,20 +17,19 @@ from codemods.model import FileError, Finding, blamed_on
 from codemods.source import Source
 
 
-@dataclass
-class Round:
-    fixed: list[Finding] = field(default_factory=list)
+class Round(NamedTuple):
+    fixed: list[Finding]
     #: Fixes that compete with one in ``fixed``. They must be worked out again from the new text.
-    postponed: list[Finding] = field(default_factory=list)
-    failed: dict[Finding, FileError] = field(default_factory=dict)
-    sources: list[Source] = field(default_factory=list)
+    postponed: list[Finding]
+    failed: dict[Finding, FileError]
+    sources: list[Source]
 
 
 def apply(project: Project, findings: Iterable[Finding]) -> Round:
     """Make the fixes that lie within the project's targets. The project is left as it is."""
-    result = Round()
     fixable = (f for f in findings if edits_of(f) and project.targets.issuperset(edits_of(f)))
-    accepted, result.postponed = _without_rivals(project, fixable)
+    accepted, postponed = _without_rivals(project, fixable)
+    result = Round(fixed=[], postponed=postponed, failed={}, sources=[])
     groups = connected(edits_of(finding) for finding in accepted)
     batches: dict[frozenset[Path], list[Finding]] = defaultdict(list)
     for finding in accepted:
@@ -103,10 +102,10 @@ def _apply_batch(project: Project, batch: list[Finding], result: Round) -> None:
         # If each works alone but they clash, some go first and the others are worked out anew.
         while isinstance(outcome := _attempt(project, batch), FileError):
             half = len(batch) // 2
-            result.postponed += batch[half:]
+            result.postponed.extend(batch[half:])
             batch = batch[:half]
-    result.fixed += batch
-    result.sources += outcome
+    result.fixed.extend(batch)
+    result.sources.extend(outcome)
 
 
 def _culprits(project: Project, batch: list[Finding], error: FileError) -> dict[Finding, FileError]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -27,8 +26,7 @@ class Kind(IntEnum):
 FIXES = (Kind.NATIVE, Kind.SHIM, Kind.FIXED)
 
 
-@dataclass(frozen=True, order=True)
-class Entry:
+class Entry(NamedTuple):
     path: Path
     line: int
     column: int
@@ -36,7 +34,7 @@ class Entry:
     code: str
     message: str
     kind: Kind
-    cell: Cell | None = field(default=None, compare=False)
+    cell: Cell | None = None
 
 
 class Change(NamedTuple):
@@ -45,8 +43,7 @@ class Change(NamedTuple):
     after: Source
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     mode: Mode
     #: How many files were looked at.
     files: int

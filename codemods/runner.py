@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from codemods import discovery, engine, mentions, storage
 from codemods.analysis.project import Project
@@ -16,8 +15,7 @@ from codemods.outcome import Change, Entry, Kind, Mode, Outcome
 from codemods.source import Cell, Source
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Run(NamedTuple):
     project: Project
     settings: Settings
     result: engine.Result

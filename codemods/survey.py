@@ -7,8 +7,9 @@ import os
 import re
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from codemods import limits, noqa
 from codemods.analysis.project import Project
@@ -20,19 +21,17 @@ FILES_PER_WORKER = 200
 _BATCH = 100
 
 
-@dataclass
-class Checked:
+class Checked(NamedTuple):
     """What the rules say about one file."""
 
     path: Path
-    findings: list[Finding] = field(default_factory=list)
+    findings: Sequence[Finding] = ()
     error: FileError | None = None
     #: The files that the rules looked into.
     reads: frozenset[Path] = frozenset()
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     project: Project
     rules: Sequence[Rule]
     options: Options
@@ -43,24 +42,28 @@ class Survey:
         return self._in_workers(paths, workers) if workers > 1 else map(self.file, paths)
 
     def file(self, path: Path) -> Checked:
-        checked = Checked(path)
-        self.project.reads.clear()
         try:
             with blamed_on(path, "the search for candidates"):
                 rules = self._triggered(self.project.source(path).text)
         except FileError as error:
             return Checked(path, error=error)
+        return self._run_rules(path, rules) if rules else Checked(path)
+
+    def _run_rules(self, path: Path, rules: Sequence[Rule]) -> Checked:
+        project = self.project
+        project.reads.clear()
+        found: list[Finding] = []
+        errors: list[FileError] = []
         for rule in rules:
             assert rule.check is not None
             try:
                 with blamed_on(path, rule.code):
-                    checked.findings += list(rule.check(self.project.module(path), self.options))
+                    found += list(rule.check(project.module(path), self.options))
             except FileError as error:
-                checked.error = checked.error or error
-        checked.findings = [f for f in checked.findings if not is_silenced(self.project, f)]
-        checked.reads = frozenset(self.project.reads)
-        self.project.release(keep=[p for f in checked.findings if f.fix for p in f.fix.edits])
-        return checked
+                errors.append(error)
+        found = [finding for finding in found if not is_silenced(project, finding)]
+        project.release(keep=[edited for f in found if f.fix for edited in f.fix.edits])
+        return Checked(path, found, errors[0] if errors else None, frozenset(project.reads))
 
     def _triggered(self, text: str) -> list[Rule]:
         answers: dict[Trigger, object] = {}  # Rules share triggers.
@@ -128,5 +131,5 @@ def _check(path: Path) -> Checked:
     with limits.room_to_recurse():
         checked = _survey.file(path)
     # Edits point at nodes of this process's trees, which mean nothing to the parent.
-    checked.findings = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
-    return checked
+    bare = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
+    return checked._replace(findings=bare)

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class Project:
         self._sources: dict[Path, Source] = {}
         #: The sources that differ from the disk.
         self._updates: dict[Path, Source] = {}
+        self._searches: dict[str, list[Path]] = {}
         self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
         # While anything holds a module it is the only one for its file, so its nodes stay valid.
@@ -96,6 +98,8 @@ class Project:
         """Let later analysis see new text, which is not on disk yet."""
         self._sources[source.path] = self._updates[source.path] = source
         self._failures.pop(source.path, None)
+        self._searches.clear()
+        vars(self).pop("_all_sources", None)
         # What is known about any module may rest on the old text of this one.
         self.forget_modules()
 
@@ -111,14 +115,18 @@ class Project:
 
     def search(self, pattern: str, under: Path | None = None) -> Iterator[Path]:
         """The readable files whose text matches a regular expression."""
-        regex = re.compile(pattern)
-        prefix = (under or self.root).parts
+        if pattern not in self._searches:
+            search = re.compile(pattern).search
+            self._searches[pattern] = [s.path for s in self._all_sources if search(s.text)]
+        return (p for p in self._searches[pattern] if under is None or p.is_relative_to(under))
+
+    @cached_property
+    def _all_sources(self) -> list[Source]:
+        sources = []
         for path in self.paths:
-            try:
-                if path.parts[: len(prefix)] == prefix and regex.search(self.source(path).text):
-                    yield path
-            except FileError:
-                continue
+            with suppress(FileError):
+                sources.append(self.source(path))
+        return sources
 
     def locate(self, importer: Path, dotted: str, level: int = 0) -> Path | None:
         """The file or folder that an import means, or None if it is not the project's."""

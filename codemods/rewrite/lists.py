@@ -49,7 +49,8 @@ def _appended(
     gaps = [item.comma.whitespace_after for item in items[:-1] if isinstance(item.comma, cst.Comma)]
     breaks = [gap for gap in gaps if isinstance(gap, cst.ParenthesizedWhitespace)]
     gap: cst.BaseParenthesizableWhitespace = cst.SimpleWhitespace(" ")
-    if breaks and len(breaks) == len(gaps):
+    ends_its_line = isinstance(closing, cst.ParenthesizedWhitespace)
+    if breaks and (len(breaks) == len(gaps) or (ends_its_line and gaps[-1] is breaks[-1])):
         gap = breaks[-1].with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
         if isinstance(closing, cst.ParenthesizedWhitespace):  # A comment stays on its line.
             gap = gap.with_changes(first_line=closing.first_line)

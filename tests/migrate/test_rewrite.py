@@ -135,6 +135,11 @@ CASES = {
         lambda find: [Append(find("f(", ast.Call), "c=c")],
         "f(\n    a,\n    b,  # about b\n    c=c,\n)\n",
     ),
+    "append where only the last have a line each": (
+        "f(a, b,\n  c=1,\n)\n",
+        lambda find: [Append(find("f(", ast.Call), "d=d")],
+        "f(a, b,\n  c=1,\n  d=d,\n)\n",
+    ),
     "append before **kwargs": (
         "def f(a, *rest, **more): ...\n",
         lambda find: [Append(find("def f"), "c=None")],
