@@ -10,7 +10,7 @@ from typing import Literal
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import is_constant, is_pure, last_name
+from codemods.analysis.syntax import is_constant, is_pure, is_store, last_name, parts, position
 from codemods.migration.guards import simplified
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.setups import Setup
@@ -31,15 +31,8 @@ def terms_of_setup(setup: Setup, calls: Calls) -> Iterator[Term]:
         yield from terms_of_test(setup.enabled, True, calls, {})
     if setup.levels == {"O0"}:
         yield Term(ast.Constant(False))
-    elif (
-        isinstance(level := setup.level, ast.IfExp)
-        and len(setup.levels) == 2
-        and "O0" in setup.levels
-        and all(isinstance(arm, ast.Constant) for arm in (level.body, level.orelse))
-    ):
-        yield from terms_of_test(level.test, is_constant(level.orelse, "O0"), calls, {})
-    elif level is not None and "O0" in setup.levels:
-        yield Term(level, "level")
+    elif setup.level is not None and "O0" in setup.levels:
+        yield Term(setup.level, "level")
 
 
 def terms_of_test(
@@ -87,36 +80,46 @@ def _is_flag(name: str, calls: Calls) -> bool:
 
 def in_caller(term: Term, function: Function, call: ast.Call, calls: Calls) -> Term:
     """The same condition in the words of one caller."""
+    node = _translated(term.node, function, call, calls)
+    if node is None:
+        raise Obstacle(
+            call,
+            f"the scaler belongs here, but `{ast.unparse(term.node)}`, which decides whether it "
+            f"is on, is only known inside `{function.name}`",
+            "call `initialize` in the function that keeps the optimizer",
+        )
+    return replace(term, node=node)
+
+
+def _translated(
+    node: ast.expr, function: Function, call: ast.Call, calls: Calls
+) -> ast.expr | None:
+    stored = {n.attr for n in parts(function) if isinstance(n, ast.Attribute) and is_store(n)}
+    words: dict[int, ast.expr] = {}
+    for part in parts(node):
+        if isinstance(part, ast.Attribute) and part.attr in stored:
+            return None
+        if isinstance(part, ast.Name):
+            word = _word_for(part, function, call, calls)
+            if word is None or not is_pure(word):
+                return None
+            words[id(part)] = word
+    return copy.deepcopy(node, words)
+
+
+def _word_for(name: ast.Name, function: Function, call: ast.Call, calls: Calls) -> ast.expr | None:
     program = calls.program
-    scope = program.module(function).index.opened[function]
-    stored = {
-        n.attr
-        for n in ast.walk(function)
-        if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)
-    }
-    passed: dict[int, ast.AST] = {}
-    for node in ast.walk(term.node):
-        is_known = not (isinstance(node, ast.Attribute) and node.attr in stored)
-        if isinstance(node, ast.Name):
-            bindings = scope.bindings.get(node.id, [])
-            first, others = next(iter(bindings), None), bindings[1:]
-            value = calls.passed(first, call) if isinstance(first, ast.arg) and not others else None
-            if (
-                value
-                and is_pure(value)
-                and (isinstance(value, ast.Constant) or program.contains(call, value))
-            ):
-                passed[id(node)] = value
-            else:
-                is_known = first is None and _means_the_same(node.id, function, call, calls)
-        if not is_known:
-            raise Obstacle(
-                call,
-                f"the scaler belongs here, but `{ast.unparse(term.node)}`, which decides whether "
-                f"it is on, is only known inside `{function.name}`",
-                "call `initialize` in the function that keeps the optimizer",
-            )
-    return replace(term, node=copy.deepcopy(term.node, passed))
+    match program.module(function).index.opened[function].bindings.get(name.id, []):
+        case []:
+            return name if _means_the_same(name.id, function, call, calls) else None
+        case [ast.arg() as parameter]:
+            value = calls.passed(parameter, call)
+            is_default = value is not None and not program.contains(call, value)
+            return None if is_default and not isinstance(value, ast.Constant) else value
+        case [ast.Name() as target] if value := calls.assigned(target):
+            is_earlier = position(target) < position(name) and not program.contains(value, name)
+            return _translated(value, function, call, calls) if is_earlier else None
+    return None
 
 
 def _means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> bool:
@@ -143,6 +146,11 @@ def _expression(term: Term) -> ast.expr:
     if isinstance(node, ast.Constant):
         on = node.value != "O0" if term.kind == "level" else bool(node.value)
         return ast.Constant(on != (term.kind == "false"))
+    if term.kind == "level" and isinstance(node, ast.IfExp):
+        off = [is_constant(arm, "O0") for arm in (node.body, node.orelse)]
+        if sum(off) == 1 and all(isinstance(a, ast.Constant) for a in (node.body, node.orelse)):
+            is_bool = isinstance(node.test, ast.Compare)
+            return _expression(Term(node.test, "false" if off[0] else "true", is_bool))
     if term.kind == "level":
         return ast.Compare(node, [ast.NotEq()], [ast.Constant("O0")])
     if term.kind == "false":

@@ -69,7 +69,8 @@ class Forwards:
         found.computes = any(self.calls.leads_to(node, self.ops.computes) for node in inline)
         found.runs_model = any(self.calls.leads_to(node, self.ops.is_forward) for node in inline)
         for statement, is_near in self._earlier(end):
-            feeds = bool(wanted & self._writes(statement))
+            is_update = isinstance(statement, ast.Expr) and self.ops.interruption(statement)
+            feeds = bool(wanted & self._writes(statement)) and not is_update
             if feeds:
                 wanted |= self._reads(expressions(statement))
             is_forward = (feeds or is_near) and self._trains_model(statement)

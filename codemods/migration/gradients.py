@@ -91,7 +91,7 @@ class Gradients:
         states = timeline.before[statement]
         if not states & {*SCALED, Grads.MIXED, Grads.STALE} or timeline.is_over(statement):
             return None
-        if any(call in self.unit.steps for call in calls(statement)):
+        if any(call in unit.steps for unit in self.units for call in calls(statement)):
             return None
         if any(map(timeline.enters, calls(statement))):
             # The walk comes to the callee's statements by itself.
@@ -102,7 +102,11 @@ class Gradients:
         steps = [step for step in self.unit.steps if self.program.routine(step) is routine]
         is_before_step = not steps or any(position(statement) < position(step) for step in steps)
         if Grads.FRESH in states and is_before_step and not self._precedes_backward(statement):
-            return self.calls.does(statement, self._is_blind)
+            unknown = (c for c in calls(statement) if not self.calls.targets(c))
+            unknown = (
+                c for c in unknown if not (self.ops.is_bookkeeping(c) or self.ops.is_forward(c))
+            )
+            return self.calls.does(statement, self._is_blind) or next(unknown, None)
         return None
 
     def _precedes_backward(self, statement: ast.stmt) -> bool:

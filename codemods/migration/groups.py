@@ -14,7 +14,7 @@ from codemods.analysis.project import Project
 from codemods.migration.uses import AmpFile, scan
 from codemods.model import FileError
 
-_MAY_USE_AMP = re.compile(r"apex|amp_shim|amp\.(?<![\w.]amp\.)(?!autocast|GradScaler)|scale_loss")
+_MAY_USE_AMP = re.compile(r"apex|amp_shim|scale_loss|amp\b(?<!\wamp)(?<!cuda\.amp)(?<!torch\.amp)")
 
 
 @dataclass(eq=False)

@@ -174,7 +174,8 @@ def _check_existing_autocast(regions: Regions, switch: Switch, patch: Patch) -> 
             ):
                 raise Obstacle(
                     call,
-                    "this autocast and the one that replaces apex would override each other",
+                    "this autocast and the one that replaces apex would override each other "
+                    "(unlike apex, the shim obeys it too, and computes in fp32 where it is off)",
                     "delete the apex branch and keep this one",
                 )
             if any(is_constant(flag, False) for flag in flags):

@@ -32,6 +32,10 @@ _SENSITIVE = re.compile(
     r"(?:matmul|mm|mv|einsum|linear|conv\w*d|\w*softmax|\w+_loss|\w*cross_entropy\w*|kl_div|exp|pow"
     r"|grid_sample|cdist|cosine_similarity|layer_norm|dot)\Z"
 )
+_LOGS = re.compile(
+    r"(?:abs|add|add_\w+|debug|eq|error|flush|get_\w*lr|info|join|log|log_\w+|norm|print|record|set_\w+"
+    r"|sigmoid|std|step|step_update|sum|topk|warn|warning|write)\Z"
+)
 _WRAPPERS = re.compile(r"DataParallel|DDP|convert_sync|compile\Z|deepcopy")
 EVALUATES = re.compile(r"(?i)eval|valid|test|predict|infer|sampl|generat|(?:\b|_)val(?:\b|_)")
 NO_GRAD = ("no_grad", "inference_mode")
@@ -103,6 +107,13 @@ class Operations:
         is_class = name[:1].isupper()
         return not (name in _UNAFFECTED or is_class or self.calls.targets(node))
 
+    def is_bookkeeping(self, call: ast.Call) -> bool:
+        """Whether it is known to do no more than log, count, schedule or handle a tensor."""
+        name = last_name(call)
+        is_torch = self.program.qualified(call.func).startswith("torch.")
+        is_known = name in _UNAFFECTED or _SENSITIVE.match(name) or _LOGS.match(name)
+        return bool(is_torch or is_known) or self._holds_no_tensors(call)
+
     def interruption(self, statement: ast.stmt) -> ast.expr | None:
         """What must not happen under autocast, which would cast it or outlive the block."""
         pauses = (n for n in expressions(statement) if isinstance(n, ast.Yield | ast.YieldFrom))
@@ -120,7 +131,7 @@ class Operations:
     def _holds_no_tensors(self, call: ast.Call) -> bool:
         library = self.program.qualified(root(call)).partition(".")[0]
         name = self.program.qualified(call.func)
-        is_plumbing = name.startswith(("torch.cuda.", "torch.distributed."))
+        is_plumbing = name.startswith(("torch.autograd.", "torch.cuda.", "torch.distributed."))
         is_bookkeeper = _BOOKKEEPER.search(last_name(receiver(call)))
         is_library = library in _NO_TENSORS and bool(name)
         return is_library or is_plumbing or bool(is_bookkeeper)

@@ -18,6 +18,7 @@ from codemods.migration.switch import Switch
 from codemods.migration.uses import member_of_amp
 
 _METHODS = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
+_INSPECTORS = {"hasattr", "id", "isinstance", "len", "print", "repr", "str", "type"}
 #: The names of callees that look at an optimizer, schedule it or save it, and never step it.
 NEVER_STEPS = re.compile(
     r"(?i)\A(?!.*optim(?:izer)?\Z).*"
@@ -61,16 +62,19 @@ class Trail:
         return [s for s in self.calls.sources(node) if self.program.statement(s) is not statement]
 
     def _is_plural(self, sources: list[ast.AST]) -> bool:
-        parents = list(map(self.program.parent, sources))
+        program = self.program
+        # Constructors in the arms of an `if` fill one variable; others are different optimizers.
         variables = {
-            (self.program.routine(parent), ast.unparse(parent.targets[0]))
-            for parent in parents
-            if isinstance(parent, ast.Assign)
+            (
+                program.routine(source),
+                ast.unparse(parent.targets[0]) if isinstance(parent, ast.Assign) else source,
+            )
+            for source in sources
+            if isinstance(source, ast.Call) and (parent := program.parent(source))
         }
-        return (
-            len({routine for routine, _ in variables}) < len(variables)
-            or any(isinstance(source, ast.Subscript) for source in sources)
-            or any(isinstance(parent, ast.For | ast.Tuple) for parent in parents[:-1])
+        return len({routine for routine, _ in variables}) < len(variables) or any(
+            isinstance(source, ast.Subscript) or isinstance(program.statement(source), ast.For)
+            for source in sources
         )
 
     def _check_exit(self, node: ast.expr) -> None:
@@ -82,7 +86,7 @@ class Trail:
                 raise Obstacle(node, "the optimizer leaves the code that can be traced here")
             return
         name = program.qualified(call.func)
-        if member_of_amp(name) is not None or within(name, "builtins") or within(name, "logging"):
+        if member_of_amp(name) is not None or within(name, "logging") or _only_looks(name, call):
             return
         cls = program.class_of(program.routine(call)) if last_name(call) == "__init__" else None
         hints = [*(cls.bases if cls else ()), *getattr(program.parent(call), "targets", ())]
@@ -99,6 +103,12 @@ class Trail:
         has_trained = "step" in map(last_name, calls_under(routine.body))
         return has_trained or routine is not self.program.routine(self.setup.call)
 
+    def _is_harmless(self, call: ast.Call) -> bool:
+        """A method of every optimizer, or one of the project's that keeps off the gradients."""
+        is_known = bool(self.calls.targets(call))
+        touches = self.calls.find(call, lambda node: last_name(node) in ("grad", "step"))
+        return last_name(call) in _METHODS or (is_known and not touches)
+
     def _steps(self, holder: ast.expr) -> Iterator[ast.Call]:
         program = self.program
         attribute = program.parent(holder)
@@ -106,7 +116,7 @@ class Trail:
             return
         call, is_doubtful = program.call_of(attribute), holder in self.flow.doubtful
         if attribute.attr != "step":
-            if call and attribute.attr not in _METHODS and not is_doubtful:
+            if call and not (is_doubtful or self._is_harmless(call)):
                 reason = f"the optimizer's own `{attribute.attr}` may step it or read gradients"
                 raise Obstacle(call, reason)
             return
@@ -121,6 +131,13 @@ class Trail:
         if call is None or arguments(call) or not isinstance(program.parent(call), ast.Expr):
             raise Obstacle(attribute, "GradScaler supports only a plain `step()`, with no closure")
         yield call
+
+
+def _only_looks(name: str, call: ast.Call) -> bool:
+    if name == "builtins.getattr":
+        attribute = call.args[1]
+        return isinstance(attribute, ast.Constant) and attribute.value != "step"
+    return name.removeprefix("builtins.") in _INSPECTORS
 
 
 def _members(node: ast.AST) -> list[ast.expr]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from codemods.analysis.program import Routine
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import blocks, flatten, is_store, last_name, receiver
+from codemods.analysis.syntax import blocks, calls, flatten, is_store, last_name, receiver
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import NO_GRAD, Operations
 from codemods.migration.training import Unit
@@ -85,9 +85,18 @@ class Regions:
 
     def _mixes_grad_modes(self, statements: Sequence[ast.stmt]) -> bool:
         """Whether a weight may be used without gradients and then with them."""
-        runs = [s for s in statements if self.calls.does(s, self.ops.is_forward)]
-        modes = (s for s in statements if self.calls.does(s, _is_no_grad))
+        tests = self.ops.is_forward, self.ops.is_opaque
+        runs = [s for s in statements if any(self.calls.does(s, test) for test in tests)]
+        modes = (s for s in statements if self._turns_grad_off(s))
         return len(runs) > 1 and any(run in flatten([mode]) for mode in modes for run in runs)
+
+    def _turns_grad_off(self, statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.With):
+            return any(_is_no_grad(item.context_expr) for item in statement.items)
+        callees = (f for call in calls(statement) for f in self.calls.targets(call))
+        is_decorated = any(_is_no_grad(d) for callee in callees for d in callee.decorator_list)
+        runs_model = self.calls.does(statement, self.ops.is_forward)
+        return bool(runs_model and (is_decorated or self.calls.does(statement, _is_no_grad)))
 
 
 def _is_no_grad(node: ast.expr) -> bool:

@@ -146,7 +146,7 @@ class Wiring:
         if cls is None:
             return False
         if any(base in self._injected for base in program.lineage(cls)):
-            return True
+            return method.name != "__init__"  # A subclass hands it on to its base.
         if any(program.class_of(home) in program.family(cls) for home in self.on_self):
             self.classes.append(cls)
             return True
@@ -156,7 +156,8 @@ class Wiring:
         """A class that is given the optimizer is given the scaler with it."""
         program = self.program
         cls = program.class_of(method)
-        for init in methods(program.lineage(cls), "__init__") if cls else ():
+        is_constructor = method.name == "__init__"
+        for init in methods(program.lineage(cls), "__init__") if cls and not is_constructor else ():
             for statement in init.body:
                 value = statement.value if isinstance(statement, ast.Assign) else None
                 values = value.elts if isinstance(value, ast.Tuple) else [value]
