@@ -42,7 +42,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             message_size, shared_param, retain_allreduce_buffers, allreduce_communicators
         )
         element_size = min((param.element_size() for param in module.parameters()), default=4)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _seeming_trainable(module) as frozen:
             # The successor, forward_sync_buffers=False, would still broadcast buffers once.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             super().__init__(
@@ -53,7 +53,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 find_unused_parameters=True,
             )
         self.message_size = message_size
-        self.delay_allreduce = delay_allreduce
+        self.delay_allreduce = delay_allreduce or frozen
         self._allreduce = AllReduce(
             allreduce_always_fp32, gradient_average, gradient_predivide_factor
         )
@@ -102,6 +102,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         finally:
             if was_enabled:
                 self.enable_allreduce()
+
+
+@contextmanager
+def _seeming_trainable(module: nn.Module) -> Iterator[bool]:
+    """torch refuses a frozen model, such as a teacher, that apex wrapped to broadcast it."""
+    params = [param for param in module.parameters() if param.is_floating_point()]
+    if not params or any(param.requires_grad for param in params):
+        yield False
+        return
+    params[0].requires_grad_(True)
+    try:
+        yield True
+    finally:
+        params[0].requires_grad_(False)
 
 
 def _refuse_unsupported(

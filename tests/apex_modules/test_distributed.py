@@ -73,6 +73,16 @@ def test_parameters_are_broadcast_and_buffers_are_not(ranks, delay):
     ranks.run(check_broadcast, delay)
 
 
+def check_frozen(rank):
+    model = DistributedDataParallel(Net(seed=rank).requires_grad_(False))
+    assert_close(model(batch(rank)), Net(seed=0)(batch(rank)))
+    assert not any(param.requires_grad for param in model.parameters())
+
+
+def test_a_frozen_model_can_be_wrapped(ranks):
+    ranks.run(check_frozen)
+
+
 def check_reduction(rank, options, factor):
     model = DistributedDataParallel(Net(), **options)
     for step in range(3):
