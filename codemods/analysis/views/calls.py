@@ -123,7 +123,7 @@ def _call(run: Run, frame: Frame, node: ast.Call, callees: Values) -> Values:
         if write.targets:
             writes.rebind(run, write)
     idle = {write for write in opened if not write.targets}
-    return transform(result, lambda data: replace(data, sees=data.sees - idle)) if idle else result
+    return transform(result, lambda data: data._replace(sees=data.sees - idle)) if idle else result
 
 
 def _arguments(
@@ -135,7 +135,7 @@ def _arguments(
             return values
         write = writes.open_argument(run, frame, argument, values)
         opened.append(write)
-        return transform(values, lambda data: replace(data, sees=data.sees | {write}))
+        return transform(values, lambda data: data._replace(sees=data.sees | {write}))
 
     arguments = Arguments()
     for argument in node.args:
@@ -147,7 +147,7 @@ def _arguments(
             arguments.spread = union(arguments.spread, containers.anywhere(items))
         else:
             arguments.positional += items.head
-            arguments.spread = containers.anywhere(replace(items, head=()))
+            arguments.spread = containers.anywhere(items._replace(head=()))
     for keyword in node.keywords:
         values = value_of(keyword.value)
         if keyword.arg:
@@ -291,6 +291,7 @@ def _method(run: Run, call: Call, owner: Value, name: str) -> Values:
 def _unread(run: Run, call: Call, receivers: Values) -> Values:
     """A call of code that we cannot read: a computation, unless it looks like something else."""
     name, values = last_name(call.node.func), call.arguments.values
+    run.curious |= _matter(run, values)
     is_discarded = call.node is call.frame.discarded and not _LOGGING.fullmatch(name)
     if is_discarded or name[:1].isupper():
         run.memory.keep(values)
@@ -300,4 +301,13 @@ def _unread(run: Run, call: Call, receivers: Values) -> Values:
     run.memory.use(receivers, tracked=False)
     grad = Grad.YES if _MODEL.fullmatch(name) else Grad.MAYBE
     (result,) = data_in(tensors.compute(run, "call", values, grad=grad))
-    return (replace(result, kind=Kind.UNKNOWN),)
+    if not run.constructs and _is_on_self(call.node.func):
+        result.storage.given = True
+        run.doubts.add(result.storage)
+    return (result._replace(kind=Kind.UNKNOWN),)
+
+
+def _is_on_self(node: ast.expr) -> bool:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return isinstance(node, ast.Name) and node.id == "self"

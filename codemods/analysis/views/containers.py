@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import tensors
@@ -39,7 +38,7 @@ def is_sequence(value: Value) -> bool:
 
 
 def as_type(items: Items, kind: type) -> Items:
-    return replace(items, type=kind, identity=None if kind is tuple else now())
+    return items._replace(type=kind, identity=None if kind is tuple else now())
 
 
 def iterate(
@@ -50,6 +49,9 @@ def iterate(
     for value in values:
         if isinstance(value, Items):
             found.append(Items(rest=(OTHER,)) if value.type is dict else value)
+        elif isinstance(value, Data) and any(isinstance(other, Items) for other in values):
+            # Code that iterates over "a tensor or a tuple" has made sure that it is the tuple.
+            found.append(Items(rest=(tensors.perhaps_copied(value, node),)))
         elif isinstance(value, Data):
             found.append(tensors.rows(run, frame, value, node, beside))
         elif isinstance(value, Plain):
@@ -139,21 +141,21 @@ def shuffled(items: Items) -> Items:
 def joined(first: Items, second: Items) -> Items:
     if first.rest:
         return Items(first.head, union(_rest(first, 0, math.inf), anywhere(second)), ordered=False)
-    return replace(second, head=first.head + second.head, type=tuple, identity=None)
+    return second._replace(head=first.head + second.head, type=tuple, identity=None)
 
 
 def append(run: Run, items: Items, values: Values) -> None:
     if items.rest:
         extend(run, items, values)
     else:
-        _update(run, items, lambda old: replace(old, head=(*old.head, values)), values)
+        _update(run, items, lambda old: old._replace(head=(*old.head, values)), values)
 
 
 def extend(run: Run, items: Items, values: Values, *, anyplace: bool = False) -> None:
     def change(old: Items) -> Items:
         if anyplace:
-            return replace(old, head=(), rest=union(anywhere(old), values), ordered=False)
-        return replace(old, rest=union(_rest(old, 0, math.inf), values), ordered=False)
+            return old._replace(head=(), rest=union(anywhere(old), values), ordered=False)
+        return old._replace(rest=union(_rest(old, 0, math.inf), values), ordered=False)
 
     _update(run, items, change, values)
 
@@ -173,7 +175,7 @@ def store(run: Run, items: Items, target: ast.Subscript, values: Values) -> None
         head = [_item(old, i) for i in range(max(position + 1, len(old.head)))]
         head[position] = values
         start = old.start + (len(head) - len(old.head)) * old.ordered
-        return replace(old, head=tuple(head), start=start)
+        return old._replace(head=tuple(head), start=start)
 
     _update(run, items, change, values)
 
@@ -184,7 +186,8 @@ def _update(run: Run, items: Items, change: Callable[[Items], Items], added: Val
     for variable, values in variables.items() if items.identity is not None else ():
         same = [v for v in values if isinstance(v, Items) and v.identity == items.identity]
         if same:
-            variables[variable] = tuple(change(same[0]) if v in same else v for v in values)
+            changed = tuple(change(same[0]) if v in same else v for v in values)
+            variables[variable] = run.memory.bounded(changed)
             held = True
     if not held or items.identity in run.memory.kept_containers:
         run.memory.keep(added)
@@ -217,7 +220,7 @@ def _slice(items: Items, start: int, stop: int | None) -> Items:
     if stop is not None and 0 <= stop <= start + _MAX_SPELLED_OUT and items.ordered:
         return Items(tuple(_item(items, position) for position in range(start, stop)))
     skipped = max(start - len(items.head), 0) * items.ordered
-    return replace(items, head=items.head[start:], start=items.start + skipped)
+    return items._replace(head=items.head[start:], start=items.start + skipped)
 
 
 def _rest(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from codemods.analysis.module import Module
 from codemods.analysis.views import leads, roots
 from codemods.analysis.views.calls import Skipped
+from codemods.analysis.views.outline import outline
 from codemods.analysis.views.roots import Root
 from codemods.analysis.views.run import MAX_DEPTH, Context, Run
 from codemods.analysis.views.values import (
@@ -69,11 +70,13 @@ class Exploration:
 
     def _settle(self, module: Module, root: Root) -> tuple[Run, Values]:
         """Run a function, and again for as long as a call that was not entered may matter."""
+        constructs = bool(self.context.focus) or leads.has_writing_layer(module.source.text)
         for attempt in range(MAX_DEPTH, -1, -1):
-            run, result = roots.run(self.context, module, root)
+            run, result = roots.run(self.context, module, root, constructs=constructs)
             doubtful = self._doubtful(run)
-            if not doubtful:
+            if not doubtful and (constructs or not _needs_constructors(run, module, root)):
                 break
+            constructs = True
             self.context.focus.update(skipped.node for skipped in doubtful)
             for write in run.writes:
                 write.seen |= not attempt  # By what is left unread.
@@ -117,6 +120,17 @@ class Exploration:
         if site.module is not self.module or not (write.refused or write.spoiled):
             return False
         return not roots.runs_without_gradients(self.context, site.function)
+
+
+def _needs_constructors(run: Run, module: Module, root: Root) -> bool:
+    if root is None or outline(module).functions[root].cls is None:
+        return False
+    written = {data.storage for write in run.writes if write.tracked for data in write.targets}
+    return (
+        run.curious
+        or any(write.refused or write.spoiled for write in run.writes)
+        or (not written.isdisjoint((*run.doubts, *run.memory.cuts)))
+    )
 
 
 def _summarise(run: Run, result: Values) -> Summary:

@@ -22,6 +22,7 @@ from codemods.analysis.views.values import (
     Link,
     Origin,
     Site,
+    Value,
     Values,
     data_in,
     is_number,
@@ -57,7 +58,7 @@ def enter(run: Run, callee: Closure, arguments: Arguments | None) -> Values:
         run.state.variables = {k: v for k, v in run.state.variables.items() if k[0] is not frame}
     if frame.yielded:
         return (Items(rest=frame.yielded, ordered=False),)
-    return frame.returned or unknown()
+    return run.memory.bounded(frame.returned) or unknown()
 
 
 def grad_mode(run: Run, callee: Closure) -> bool | None:
@@ -90,7 +91,7 @@ def apply(run: Run, site: Site, cls: Class, arguments: Arguments) -> Values:
     context = [] if run.symbols.member(cls, "setup_context") else [unknown()]
     result = enter(run, forward, replace(arguments, positional=context + arguments.positional))
     if any(getattr(node, "attr", None) == "mark_dirty" for node in ast.walk(forward.node)):
-        return transform(result, lambda data: replace(data, cuts=()))
+        return transform(result, lambda data: data._replace(cuts=()))
     cut = Cut(Origin.FUNCTION, site, f"{cls.node.name}.apply")
     return outputs(run, result, arguments, cut, began)
 
@@ -101,16 +102,27 @@ def outputs(run: Run, result: Values, arguments: Arguments, cut: Cut, began: int
     storages = {data.storage for data in inputs}
     grad = max(map(run.memory.grad, inputs), default=Grad.NO) if run.state.grad_on else Grad.NO
 
-    def output(data: Data) -> Data:
+    def is_view(data: Data) -> bool:
         is_input = data.storage in storages and data.link is Link.GRAPH and not data.route
-        is_view = is_input or any(inner.time > began for inner in data.cuts)
-        earlier = tuple(inner for inner in data.cuts if inner.time < began)
-        data = replace(data, cuts=earlier, grad=max(grad, data.grad), link=Link.GRAPH)
-        if not is_view or grad is Grad.NO:
-            return data
-        return tensors.restrict(run, replace(data, kind=Kind.TENSOR), cut)
+        return is_input or any(inner.time > began for inner in data.cuts)
 
-    return transform(result, output)
+    def output(value: Value, always_view: bool) -> Value:
+        if isinstance(value, Items):
+            return value._replace(head=tuple(map(group, value.head)), rest=group(value.rest))
+        if not isinstance(value, Data):
+            return value
+        earlier = tuple(inner for inner in value.cuts if inner.time < began)
+        data = value._replace(cuts=earlier, grad=max(grad, value.grad), link=Link.GRAPH)
+        if not always_view or grad is Grad.NO:
+            return data
+        return tensors.restrict(run, data._replace(kind=Kind.TENSOR), cut)
+
+    def group(values: Values) -> Values:
+        # A Function that returns its input only on some paths has, as a rule, a flag for that.
+        always_view = all(is_view(value) for value in values if isinstance(value, Data))
+        return tuple(output(value, always_view) for value in values)
+
+    return group(result)
 
 
 def _bind(run: Run, frame: Frame, callee: Closure, arguments: Arguments | None) -> None:
@@ -156,7 +168,7 @@ def _annotated(parameter: ast.arg, values: Values) -> Values:
     (declared,) = hints.declared(parameter.annotation)
 
     def refine(value: Data) -> Values:
-        return (replace(value, kind=declared.kind) if isinstance(declared, Data) else declared,)
+        return (value._replace(kind=declared.kind) if isinstance(declared, Data) else declared,)
 
     return union(
         *(refine(v) if isinstance(v, Data) and v.kind is Kind.UNKNOWN else (v,) for v in values)

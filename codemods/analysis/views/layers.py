@@ -81,10 +81,10 @@ def forward(run: Run, call: Call, layer: Layer) -> Values:
     if name == "Identity" or function in operations.DROPOUTS:
         return first
     if name in ("Flatten", "Unflatten"):
-        return transform(first, lambda data: replace(data, fragile=data.sees, owner=None))
+        return transform(first, lambda data: data._replace(fragile=data.sees, owner=None))
     has_weights = _WITH_WEIGHTS.search(name) is not None
     grad = Grad.YES if has_weights else Grad.NO
     (result,) = data_in(tensors.compute(run, function, call.arguments.values, grad=grad))
     if has_weights:
         run.memory.save(data_in(first), surely=True)
-    return (replace(result, kind=Kind.UNKNOWN if _MAY_GIVE_TUPLE.search(name) else Kind.TENSOR),)
+    return (result._replace(kind=Kind.UNKNOWN if _MAY_GIVE_TUPLE.search(name) else Kind.TENSOR),)

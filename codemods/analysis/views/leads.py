@@ -7,164 +7,263 @@ write to a name that a loop, an unpacking, a ``no_grad`` block or another file's
 
 from __future__ import annotations
 
-import itertools
 import re
+import sys
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
 from codemods.analysis.views import operations
 
+_TEXT = r"""[rbuf]{0,2}['"]"""
 # Every pattern that scans a whole file starts with a literal, which `re` finds fastest.
 _PRODUCERS = [
     re.compile(pattern)
     for pattern in (
-        r"""split(?<!path\.split)(?<!\bre\.split)(?<!\bnp\.split)(?<!\wsplit)"""
-        r"""\s*\((?!\s*(?:[rbuf]{0,2}['"]|\)))""",
-        r"split_with_sizes",
-        r"chunk(?<!\wchunk)\s*\(",
+        r"split(?:_with_sizes|(?<!\wsplit)(?<!path\.split)(?<!\bre\.split)(?<!\bnp\.split)"
+        rf"(?<!\btf\.split)(?<!osp\.split)(?<!text\.split)(?<!line\.split)\((?!\s*(?:{_TEXT}|\)|os\.)))",
+        r"chunk\((?<!\wchunk\()",
         r"unbind\b",
-        r"\.apply\b(?<!self\.apply)(?<!model\.apply)(?<!module\.apply)(?<!df\.apply)",
-        r"checkpoint(?<!\wcheckpoint)\((?![^\n]*use_reentrant=False)",
         r"register_full_backward",
+        r"return (?:[\w.]+\.)?checkpoint\(",
     )
 ]
-#: Another name for a producer: an import's, or that of an assignment of the function itself.
+_APPLY = re.compile(r"\.apply\b")
+_CLASS_NAME = re.compile(r"(?<!\w)_*[A-Z]\w*\Z|(?<!\w)\w*(?:fn|func|function|op|cls)\Z")
+#: Another name for a producer, from an import or from an assignment of the function itself.
 _IMPORT_ALIAS = re.compile(r" as (?:(?<=split as )|(?<=chunk as )|(?<=unbind as ))(\w+)")
-_ALIAS = re.compile(r"= *(?:torch\.(?:split|chunk|unbind)|[\w.]+\.apply) *(?:#.*)?$", re.MULTILINE)
-_WRITES = [
-    re.compile(pattern)
-    for pattern in (
-        r"""=(?<=[-+*/%]=)(?!\s*(?:[rbuf]{0,2}['"]|\[))""",
-        r"""\](?<!['"]\]) *=(?!=)""",
-        r"_\((?<!__\()",
-    )
-]
-_IN_PLACE_LAYER = re.compile(r"inplace|LU6?\((?:[\d.e-]+, *)?True")
-_FUNCTION = re.compile(r"def \w+\(")
-_ROOT = re.compile(r"[ \t]*(?:(?:if|else|for)\b[^\n]*?: +)?([A-Za-z_]\w*)")
-_CALL_WRITE = re.compile(r"(\w+)(?:\[[^\n=]*\]|\.\w+(?:\([^()]*\))?)*?\.(\w+_)\(|\w_\((\w+)")
+_ALIAS = re.compile(r"= (?:torch\.(?:split|chunk|unbind)|[\w.]+\.apply) *(?:#.*)?\r?\n")
+
+_WRITES = re.compile(rf"""=(?:(?<=[-+*/%]=)|(?<=[^'"]\] =)|(?<=[^'"]\]=))(?!=|\s*(?:{_TEXT}|\[))""")
+_WRITTEN = re.compile(r"[ \t]*(?:(?:if|else|for)\b[^\n]*?: +)?(\w+)(?:\[| *[-+*/%])")
+_METHODS = re.compile(r"_\((?<!__\()")
+_RECEIVER = re.compile(
+    r"(?<![\w.])(\w+)(?:\[[^\n=]*\]|\.(?!data|grad)\w+(?:\([^()]*\))?)*?\.(\w+_)\("
+)
+_ARGUMENT = re.compile(r"(?:torch\.|init\.|F\.|self\.|(?<![\w.]))\w+_\((\w+)[,)\[]")
+_LAYER_CALL = re.compile(r"(?:self\.\w*(?:act|lu|LU|af)\w*|F\.\w*lu6?|\bact|\brelu)\((\w+)")
+
+_POSITIONAL_FLAG = re.compile(r"LU6?\((?:[\d.e-]+, *)?True")
+
+_FUNCTION = re.compile(r"def ")
 _BINDING = re.compile(
-    r"\n[ \t]*([\w*(\[][\w, *()\[\]]*?)(?:: [\w.]+)? *=(?!=)\s*([^\n]*)"
-    r"|for ([\w, *()]+?) in ([^\n]*)"
+    r"\n([ \t]*)(?:for ([\w, *()]+?) in |([\w*(\[][\w, *()\[\]]*?)(?:: [\w.]+)? *=(?!=))\s*(.*)"
 )
-_NO_GRAD = re.compile(r"no_grad\(|inference_mode\(|set_grad_enabled\(")
+_COMPREHENSION = re.compile(r" for (\w[\w, ]*?) in (.*)")
+_NO_GRAD = re.compile(r"\n([ \t]*)with [^\n]*(?:no_grad|inference_mode|set_grad_enabled)\(")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
+_OPERAND = re.compile(r"(?<![\w.])([A-Za-z_][\w.]*)(?![\w.(])")
 _CALLEE = re.compile(r"([\w.]+)\(")
-_NOT_A_TENSOR = re.compile(
-    r"""x?range\(|t?range\(|np\.|[\[{'"\d-]|.*\.(?:items|values|keys|\w*parameters|\w*modules"""
-    r"""|size|split|tolist|numpy|readlines)\([^()]*\)+:?\s*$|.*\.shape(?:\[[^\]]*\])?\s*$"""
+_CLASS = re.compile(r"((?:\w+\.)*[A-Z]\w*)\(")
+_IMPORT = re.compile(r"import (\([^)]*\)|.*)")
+_WRAPPER = re.compile(r"(?:zip|enumerate|reversed|list|tuple|iter|tqdm|map)\(")
+_CHECKPOINT = re.compile(r"(?:[\w.]+\.)?checkpoint\(")
+_DISPLAY = re.compile(r"[(\[]?\w+(?:\[[^\]]*\])?, [^()]*[)\]]?\s*")
+_VIEW = re.compile(
+    r"(?:list\(|tuple\(|[\w.]*rearrange\(|torch\.(\w+)\()?([\w.]+?)(?:\s*$|[\[,)]|\.(\w+)\()"
 )
-_LIBRARY_ROOTS = ("torch", "np", "F", "nn", "math", "os", "time", "copy", "json", "re", "random")
+_NOT_A_TENSOR = re.compile(
+    r"""[xt]?range\(|np\.|[{'"\d-]|.*\.(?:items|values|keys|\w*parameters|\w*modules|size|split"""
+    r"""|tolist|numpy|readlines)\([^()]*\)+:?\s*$|.*\.shape(?:\[[^\]]*\])?\s*$"""
+)
+_TENSOR_CODE = re.compile(r"torch\.|F\.|self\.\w+\(|model\(|\[:,| [-+*/@] |\.(\w+)\(")
+_ALIASING = operations.VIEWS | operations.RESHAPES | operations.PASSES | operations.CASTS
+_TENSOR_METHODS = operations.TENSOR_METHODS | operations.ARRAY_METHODS | operations.CASTS
+_GIVES_TENSOR = (_TENSOR_METHODS | operations.NEW_TENSOR) - operations.WITH_INDICES - {"size"}
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "numpy", "scipy", "einops", "cv2", "tensorflow", "jax", "yaml")
+}
 
 
 @lru_cache(maxsize=1)
 def find(text: str) -> tuple[int, ...]:
     """The offsets of the leads in a file's text."""
-    found = [match.start() for pattern in _PRODUCERS for match in pattern.finditer(text)]
+    found = list(_producers(text))
     aliases = _IMPORT_ALIAS.findall(text)
-    if found or "torch.split" in text or "torch.chunk" in text:
-        aliases += [_name_before(text, match.start()) for match in _ALIAS.finditer(text)]
+    if "torch" in text:
+        aliases += [_word_before(text, match.start()) for match in _ALIAS.finditer(text)]
     for alias in filter(None, aliases):
         found += (match.start() for match in re.finditer(rf"{alias}\(", text))
-    writes = sorted(match.start() for pattern in _WRITES for match in pattern.finditer(text))
-    return (*found, *_suspect_writes(text, writes))
+    if writes := list(_writes(text)):
+        starts = [0, *(match.start() for match in _FUNCTION.finditer(text))]
+        by_function: dict[int, dict[str, int]] = defaultdict(dict)
+        for offset, name in sorted(writes):
+            by_function[starts[bisect(starts, offset) - 1]][name] = offset
+        for start, names in by_function.items():
+            end = next(iter(starts[bisect(starts, start) :]), len(text))
+            found += _Function(text, start, end).suspects(names)
+    return tuple(found)
 
 
 def makes_pieces(text: str) -> bool:
-    return any(pattern.search(text) for pattern in _PRODUCERS)
+    return next(_producers(text), None) is not None
 
 
-def _name_before(text: str, offset: int) -> str:
+def has_writing_layer(text: str) -> bool:
+    return "inplace" in text or _POSITIONAL_FLAG.search(text) is not None
+
+
+def _producers(text: str) -> Iterator[int]:
+    for pattern in _PRODUCERS:
+        yield from (match.start() for match in pattern.finditer(text))
+    for match in _APPLY.finditer(text):
+        if _CLASS_NAME.search(text, max(match.start() - 60, 0), match.start()):
+            yield match.start()
+
+
+def _word_before(text: str, offset: int) -> str:
     words = re.findall(r"\w+", text[text.rfind("\n", 0, offset) + 1 : offset])
     return words[-1] if words else ""
 
 
-def _suspect_writes(text: str, writes: list[int]) -> Iterator[int]:
-    uses_torch = "torch" in text
-    has_layer = uses_torch and _IN_PLACE_LAYER.search(text) is not None
-    if not (writes or has_layer):
+def _writes(text: str) -> Iterator[tuple[int, str]]:
+    """Where a variable, or a view of one, may be written in place."""
+    for match in _METHODS.finditer(text):
+        offset = match.start()
+        start = text.rfind("\n", 0, offset) + 1
+        for method in _RECEIVER.finditer(text, start, match.end()):
+            if operations.written_by(method[2]):
+                yield offset, method[1]
+        if call := _ARGUMENT.search(text, start, offset + 40):
+            yield offset, call[1]
+    if "torch" not in text:  # Then only a method's name could show that a value is a tensor.
         return
-    starts = [0, *(match.start() for match in _FUNCTION.finditer(text)), len(text)]
-    position = 0
-    for start, end in itertools.pairwise(starts):
-        names: dict[str, int] = {}
-        while position < len(writes) and writes[position] < end:
-            offset = writes[position]
-            position += 1
-            if uses_torch or text[offset] == "_":
-                names.update(dict.fromkeys(_written(text, offset), offset))
-        if has_layer:
-            for match in _LAYER_CALL.finditer(text, start, end):
-                names.setdefault(match[1], match.start())
-        if names and (lead := _traced(text, start, end, names)) is not None:
-            yield lead
+    for match in _WRITES.finditer(text):
+        if written := _WRITTEN.match(text, text.rfind("\n", 0, match.start()) + 1):
+            yield match.start(), written[1]
+    if has_writing_layer(text):
+        yield from ((match.start(), match[1]) for match in _LAYER_CALL.finditer(text))
 
 
-_LAYER_CALL = re.compile(r"(?:self\.\w*(?:act|lu|LU|af)\w*|F\.\w*lu6?)\((\w+)")
+class _Function:
+    """The text from one ``def`` to the next."""
 
+    def __init__(self, text: str, start: int, end: int) -> None:
+        self.text, self.start, self.end = text, start, end
 
-def _written(text: str, offset: int) -> Iterator[str]:
-    """The variables behind the write at an offset."""
-    start = text.rfind("\n", 0, offset) + 1
-    if text[offset] != "_":
-        if root := _ROOT.match(text, start):
-            yield root[1]
-        return
-    for match in _CALL_WRITE.finditer(text, start, offset + 40):
-        if match[3] or operations.written_by(match[2]):
-            yield match[1] or match[3]
+    def suspects(self, written: dict[str, int]) -> Iterator[int]:
+        """Go back from the writes, through aliases, to a binding that may give a piece."""
+        last = max(written.values())
+        line_end = self.text.find("\n", last) % (len(self.text) + 1)
+        for loop in _COMPREHENSION.finditer(self.text, last, line_end):
+            if written.keys() & _NAME.findall(loop[1]) and self._may_be_tensor(loop[2], True):
+                yield last
+        for match in reversed(list(_BINDING.finditer(self.text, self.start, line_end))):
+            is_loop, targets, value = bool(match[2]), match[2] or match[3], match[4]
+            names = _NAME.findall(targets.partition("[")[0] or targets)
+            names = names[value.startswith("enumerate(") :]
+            offset = max((written.get(name, -1) for name in names), default=-1)
+            if is_loop and offset < match.start(4):
+                yield from self._base_written(match, written)
+            elif offset < match.start(4) or _NOT_A_TENSOR.match(value):
+                continue
+            elif self._gives_piece(value, is_loop, len(names) > 1, offset):
+                yield offset
+                return
+            elif not is_loop:
+                yield from self._follow(match, written, offset)
 
+    def _base_written(self, loop: re.Match[str], written: dict[str, int]) -> Iterator[int]:
+        """Writing to what a loop goes over spoils the elements to come."""
+        for name in written.keys() & _OPERAND.findall(loop[4]):
+            is_later = written[name] > loop.end() and not _NOT_A_TENSOR.match(loop[4])
+            if is_later and self._may_be_tensor(name, False):
+                yield written[name]
 
-def _traced(text: str, start: int, end: int, names: dict[str, int]) -> int | None:
-    """The offset of a write whose variable, or one that it is an alias of, may hold a piece."""
-    last = max(names.values())
-    grad_off = _NO_GRAD.search(text, start, last)
-    for match in reversed(list(_BINDING.finditer(text, start, min(end, last + 200)))):
-        targets, value = match[1] or match[3], match[2] or match[4] or ""
-        bound = [names[name] for name in _NAME.findall(targets) if name in names]
-        if match[3] and not _NOT_A_TENSOR.match(value):
-            bound += [names[name] for name in _NAME.findall(value) if name in names]
-        offset = max(bound, default=-1)
-        if offset < match.start() or _NOT_A_TENSOR.match(value):
-            continue
-        if match[3] or "," in targets or _is_foreign(text, value):
-            return offset
-        if grad_off and grad_off.start() < match.start():
-            return offset
-        if source := _aliased(value):
-            names[source] = offset
-    return None
+    def _follow(self, binding: re.Match[str], written: dict[str, int], write: int) -> Iterator[int]:
+        """Note what the bound name may be an alias of."""
+        value = binding[4]
+        view = _VIEW.match(value)
+        if value.startswith("map(") or _DISPLAY.fullmatch(value):
+            written.update(dict.fromkeys(_NAME.findall(value), write))
+        elif view and (view[1] or view[3] or "view") in _ALIASING:
+            written[view[2]] = write
+            if self._is_untracked(binding, write):
+                yield write
 
+    def _gives_piece(self, value: str, is_loop: bool, is_unpacked: bool, write: int) -> bool:
+        if _CHECKPOINT.match(value) or self._is_foreign(value, is_loop or is_unpacked):
+            return True
+        if is_loop or value.startswith(("list(", "tuple(")):
+            return self._may_be_tensor(value, self.text[write] != "=" or self._is_called())
+        return is_unpacked and not _DISPLAY.fullmatch(value) and self._may_be_tensor(value, False)
 
-def _aliased(value: str) -> str | None:
-    """The variable of which an expression may be a view."""
-    match = re.match(r"(?:list\(|tuple\(|\w*\.?rearrange\()?(\w+)(?:\s*$|[\[,)]|\.(\w+))", value)
-    if match and (match[2] is None or match[2] in _ALIASING):
-        return match[1]
-    return None
-
-
-_ALIASING = operations.VIEWS | operations.RESHAPES | operations.PASSES | operations.CASTS
-
-
-def _is_foreign(text: str, value: str) -> bool:
-    """Whether an expression starts with a call of something that another file may define."""
-    if value.startswith(("list(", "tuple(")):
-        return True
-    callee = _CALLEE.match(value)
-    if callee is None:
+    def _may_be_tensor(self, value: str, any_parameter: bool) -> bool:
+        """Whether anything suggests that an iterated expression is a tensor."""
+        callee = _CALLEE.match(value)
+        if callee and not _WRAPPER.match(value):
+            name = callee[1].rpartition(".")[2]
+            if callee[1].startswith("self."):
+                return name in _TENSOR_METHODS or f"{callee[1]} = nn.Linear" in self.text
+            return name in _GIVES_TENSOR
+        if _is_tensor_code(value):
+            return True
+        body = self.text[self.start : self.end]
+        header = body[: body.find(":\n") % (len(body) + 1)]
+        for name in _OPERAND.findall(value):
+            if name.startswith("self."):
+                if name.endswith(("weight", "mean", "std")) or f"{name} = nn.Par" in self.text:
+                    return True
+            elif _occurs_as_tensor(body, name):
+                return True
+            parameter = re.search(rf"[(,]\s*{name}\b(: *[^,=\n]*)?", header)
+            if parameter and ("Tensor" in parameter[1] if parameter[1] else any_parameter):
+                return True
         return False
-    root, _, rest = callee[1].partition(".")
-    if root == "self":
-        name = rest.partition(".")[0]
-        made = re.search(rf"self\.{name} *= *([\w.]+)\(", text) if name else None
-        if made is None:
-            return f"def {name}(" not in text and f"self.{name} =" not in text
-        root = made[1].partition(".")[0]
-    return root not in _LIBRARY_ROOTS and root in _imported(text)
+
+    def _is_called(self) -> bool:
+        """Whether a caller in the file could show that an argument is a tensor."""
+        name = _CALLEE.match(self.text, self.start + len("def "))
+        return name is not None and self.text.count(name[0]) > 1
+
+    def _is_untracked(self, binding: re.Match[str], write: int) -> bool:
+        """Whether a binding lies in a ``no_grad`` block that has ended before the write."""
+        for block in _NO_GRAD.finditer(self.text, self.start, binding.start() + 1):
+            end = re.compile(rf"\n[ \t]{{0,{len(block[1])}}}[^\s#]").search(self.text, block.end())
+            if end and binding.start() < end.start() < write:
+                return True
+        return False
+
+    def _is_foreign(self, value: str, several: bool) -> bool:
+        """Whether an expression starts with a call of something that another file may define."""
+        callee = _CALLEE.match(value)
+        if callee is None:
+            return False
+        root, *rest = callee[1].split(".")
+        if root != "self":
+            is_constructor = [root, *rest][-1][:1].isupper()
+            return not is_constructor and root in _imported(self.text)
+        if not rest or (len(rest) > 1 and not several):
+            return False
+        assigned = self.text.find(f"self.{rest[0]} = ")
+        if assigned < 0:
+            return several and f"def {rest[0]}(" not in self.text  # An inherited method.
+        maker = _CLASS.match(self.text, assigned + len(f"self.{rest[0]} = "))
+        return maker is not None and maker[1].partition(".")[0] in _imported(self.text)
+
+
+def _is_tensor_code(code: str) -> bool:
+    return any(m[1] is None or m[1] in _TENSOR_METHODS for m in _TENSOR_CODE.finditer(code))
+
+
+def _occurs_as_tensor(body: str, name: str) -> bool:
+    for after in body.split(name)[1:]:
+        if after.startswith(" = "):
+            line = after.partition("\n")[0][3:]
+            if not line.startswith("[") and not _NOT_A_TENSOR.match(line) and _is_tensor_code(line):
+                return True
+        elif (member := re.match(r"\.(\w+)", after)) and member[1] in _TENSOR_METHODS:
+            return True
+    return False
 
 
 @lru_cache(maxsize=1)
 def _imported(text: str) -> frozenset[str]:
-    clauses = re.findall(r"import (\([^)]*\)|[^\n]*)", text)
-    return frozenset(re.findall(r"\w+", " ".join(clauses)))
+    """The words of the imports that may be of the project's own code."""
+    words: list[str] = []
+    for match in _IMPORT.finditer(text):
+        origin = text[text.rfind("\n", 0, match.start()) + 1 : match.start()].split()[-1:]
+        if (origin or [match[1]])[0].partition(" ")[0].partition(".")[0].strip() not in _LIBRARIES:
+            words += _NAME.findall(match[1])
+    return frozenset(words)

@@ -52,7 +52,7 @@ def function(run: Run, call: Call, dotted: str) -> Values:
         return _variable(run, call, name, first)
     if name == "from_numpy":
         return tuple(
-            replace(tensors.unlinked(d, Link.NONE), kind=Kind.TENSOR) for d in _made(first)
+            tensors.unlinked(d, Link.NONE)._replace(kind=Kind.TENSOR) for d in _made(first)
         )
     position = operations.INPLACE_POSITION.get(name)
     if position and ".functional." in dotted and may_be_true(arguments.get(position, "inplace")):
@@ -135,7 +135,7 @@ def _result(run: Run, call: Call, first: Values, name: str, kind: Kind) -> Value
         return (result,)
     if result.kind is Kind.NUMPY or result.grad is Grad.NO:
         return (result,)
-    return (replace(result, kind=Kind.UNKNOWN),)  # It may be a tuple, such as that of `svd`.
+    return (result._replace(kind=Kind.UNKNOWN),)  # It may be a tuple, such as that of `svd`.
 
 
 def _alias(run: Run, call: Call, node: ast.expr, data: Data, name: str) -> Values:
@@ -145,19 +145,19 @@ def _alias(run: Run, call: Call, node: ast.expr, data: Data, name: str) -> Value
     if name in operations.WRITABLE_SPLITS:
         return (tensors.pieces(run, data, None),)
     if name in ("contiguous", *operations.RESHAPES):
-        data = replace(data, fragile=data.sees)
+        data = data._replace(fragile=data.sees)
     if name in operations.VIEWS or name in operations.RESHAPES:
         return (tensors.view(run, call.frame, data, call.node, name),)
     if name in operations.PASSES:
-        return (replace(data, owner=None),)
+        return (data._replace(owner=None),)
     if name in operations.CASTS:
         return _cast(call, data, name)
     if name == "detach":
         return (tensors.unlinked(data, Link.VERSION),)
     if name == "numpy":
-        return (replace(tensors.unlinked(data, Link.NONE), kind=Kind.NUMPY),)
+        return (tensors.unlinked(data, Link.NONE)._replace(kind=Kind.NUMPY),)
     if name == "astype":
-        return (replace(tensors.unlinked(data, Link.NONE), kind=Kind.NUMPY),)
+        return (tensors.unlinked(data, Link.NONE)._replace(kind=Kind.NUMPY),)
     if name in operations.RARELY_VIEWS and name != "einsum":
         operands = data_in((data, *call.arguments.values))
         return (Items(rest=tuple(tensors.perhaps_copied(d, call.node) for d in operands)),)
@@ -182,7 +182,7 @@ def _split(run: Run, call: Call, node: ast.expr, data: Data, name: str) -> Value
     proof = Proof.SHOWN if shown else Proof.PENDING
     base = None if node is call.node else node
     cut = Cut(Origin.SPLIT, call.frame.site(call.node), name, proof, even, base)
-    return (tensors.pieces(run, replace(data, kind=Kind.TENSOR) if shown else data, cut),)
+    return (tensors.pieces(run, data._replace(kind=Kind.TENSOR) if shown else data, cut),)
 
 
 def _cast(call: Call, data: Data, name: str) -> Values:
@@ -192,15 +192,15 @@ def _cast(call: Call, data: Data, name: str) -> Values:
         return ()
     dtype = _dtype(arguments) if name in ("to", "type", "type_as") else name
     if dtype is None:
-        return (replace(data, dtype=call.node, owner=None),)
+        return (data._replace(dtype=call.node, owner=None),)
     if isinstance(data.dtype, str) and data.dtype != dtype:
         return ()
     if dtype in operations.INTEGER_DTYPES:
-        return (replace(tensors.unlinked(data, Link.NONE), dtype=dtype),)
+        return (tensors.unlinked(data, Link.NONE)._replace(dtype=dtype),)
     if dtype in ("float", data.dtype):
-        return (replace(data, dtype=dtype, owner=None),)
+        return (data._replace(dtype=dtype, owner=None),)
     # Code seldom asks for another precision than float32 of a tensor that has it already.
-    return (tensors.perhaps_copied(replace(data, dtype=dtype), call.node),)
+    return (tensors.perhaps_copied(data._replace(dtype=dtype), call.node),)
 
 
 def _dtype(arguments: Arguments) -> str | None:
@@ -241,8 +241,8 @@ def _made(values: Values) -> list[Data]:
 
 def _plain(data: Data) -> Data:
     """What is converted to a tensor was most likely not one, and so has no gradient."""
-    return data if data.grad is Grad.YES else replace(data, grad=Grad.NO)
+    return data if data.grad is Grad.YES else data._replace(grad=Grad.NO)
 
 
 def _at_least(data: Data, kind: Kind) -> Data:
-    return data if data.kind >= kind or data.kind is Kind.NUMPY else replace(data, kind=kind)
+    return data if data.kind >= kind or data.kind is Kind.NUMPY else data._replace(kind=kind)

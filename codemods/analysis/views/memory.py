@@ -25,11 +25,16 @@ from codemods.analysis.views.values import (
     data_in,
     now,
     union,
+    unknown,
 )
 
 if TYPE_CHECKING:
     from codemods.analysis.views.run import Run
     from codemods.analysis.views.writes import Write
+
+
+_MAX_ALTERNATIVES = 48
+_PIECES_KEPT = 4
 
 
 class Memory:
@@ -81,6 +86,14 @@ class Memory:
             elif isinstance(value, Items) and value.identity is not None:
                 self.kept_containers.add(value.identity)
 
+    def bounded(self, values: Values) -> Values:
+        """Give up on a value that may be too many things, keeping only some of its pieces."""
+        if len(contents(values)) <= _MAX_ALTERNATIVES:
+            return values
+        self.keep(values)
+        pieces = [value for value in values if isinstance(value, Data) and value.cuts]
+        return (*pieces[:_PIECES_KEPT], *unknown())
+
     def is_kept(self, target: Data, ignore: Write) -> bool:
         kept = self._kept.get(target.storage, ())
         return any(data.overlaps(target) and ignore not in data.sees for data in kept)
@@ -120,7 +133,7 @@ class Memory:
             target.storage is piece.storage
             and target.link is not Link.NONE
             and target.route[: len(piece.route)] == piece.route
-            and not any(isinstance(key, ast.AST) for key in target.route[len(piece.route) :])
+            and not any(isinstance(key, ast.AST | str) for key in target.route[len(piece.route) :])
             for target in write.targets
         ):
             return []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.scopes import Function
@@ -52,6 +51,9 @@ def member(run: Run, instance: Instance, name: str) -> Values:
     """An attribute or a method of an object. Empty if we cannot find it."""
     if (instance, name) in run.state.variables:
         return run.state.variables[instance, name]
+    if not run.constructs and instance.arguments is None:
+        is_own = name in run.symbols.members(instance.cls)
+        return bind(run.symbols.member(instance.cls, name), instance) if is_own else ()
     values = _attributes(run, instance).get(name, ())
     if name in _reassigned(run, instance.cls):
         values = union(values, unknown())
@@ -69,11 +71,11 @@ def bind(members: Values, owner: Instance | Class) -> Values:
             return value
         decorators = set(map(last_name, value.node.decorator_list))
         if "classmethod" in decorators:
-            return replace(value, bound=(owner.cls if isinstance(owner, Instance) else owner,))
+            return value._replace(bound=(owner.cls if isinstance(owner, Instance) else owner,))
         if decorators & {"property", "cached_property", "setter"}:
             return unknown()[0]
         is_static = "staticmethod" in decorators or isinstance(owner, Class)
-        return value if is_static else replace(value, bound=(owner,))
+        return value if is_static else value._replace(bound=(owner,))
 
     return tuple(map(bound, members))
 

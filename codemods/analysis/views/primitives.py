@@ -79,7 +79,7 @@ def _iteration(run: Run, call: Call, name: str) -> Items | None:
         if name not in ("list", "tuple", "zip"):
             return None
         held = data_in(call.arguments.values)
-        loose = Items(rest=tuple(replace(data, kind=Kind.UNKNOWN) for data in held), ordered=False)
+        loose = Items(rest=tuple(data._replace(kind=Kind.UNKNOWN) for data in held), ordered=False)
         return Items(rest=(loose,), ordered=False) if name == "zip" else loose
 
     def column(index: int) -> Items:

@@ -23,9 +23,9 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 _OFF_FOR_FILE = re.compile(r"\ntorch\.[\w.]*set_grad_enabled\(False\)")
 
 
-def run(context: Context, module: Module, root: Root) -> tuple[Run, Values]:
+def run(context: Context, module: Module, root: Root, *, constructs: bool) -> tuple[Run, Values]:
     """Execute a root for a caller of which nothing is known. Also gives what it returns."""
-    run = Run(context)
+    run = Run(context, constructs=constructs)
     try:
         return run, _top_level(run, module) if root is None else _function(run, module, root)
     except (TooLongError, RecursionError):

@@ -16,8 +16,8 @@ from codemods.analysis.views.symbols import Symbols
 from codemods.analysis.views.values import Class, Cut, Instance, Storage, Values, data_in
 from codemods.analysis.views.writes import Write
 
-#: Past this many expressions a run enters no further callee, and at twice as many it gives up.
-MAX_STEPS = 30_000
+#: Past this many steps a run enters no further callee, and at twice as many it gives up.
+MAX_STEPS = 10_000
 MAX_DEPTH = 6
 
 
@@ -52,9 +52,13 @@ class Context:
 class Run:
     """Enters a callee if it is handed a piece or a base, or is in the context's focus."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, constructs: bool = True) -> None:
         self.context = context
         self.symbols = context.symbols
+        #: Whether to run constructors to learn of attributes, which is often half the work.
+        self.constructs = constructs
+        #: Whether a piece went to a callee that a constructor might have told us of.
+        self.curious = False
         self.state = State()
         self.memory = Memory(self)
         self.writes: list[Write] = []
@@ -72,10 +76,14 @@ class Run:
         self.line = 0
 
     def evaluate(self, frame: Frame, node: ast.expr) -> Values:
-        self.steps += 1
+        values = expressions.evaluate(self, frame, node)
+        self.spend(len(values))
+        return values
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
         if self.steps > 2 * MAX_STEPS:
             raise TooLongError
-        return expressions.evaluate(self, frame, node)
 
     def execute(self, frame: Frame, body: list[ast.stmt]) -> None:
         statements.execute(self, frame, body)

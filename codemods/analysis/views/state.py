@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from codemods.analysis.views.values import (
@@ -92,12 +92,13 @@ def join(first: State, others: Iterable[State]) -> State:
 def _absorb(state: State, other: State) -> None:
     for variable, theirs in other.variables.items():
         ours = state.variables.get(variable, ())
-        if ours is not theirs:
+        if ours is not theirs and ours != theirs:
             state.variables[variable] = union(
                 _spare(ours, theirs, state, other), _spare(theirs, ours, other, state)
             )
     for storage, writes in other.written.items():
-        state.written[storage] = writes.union(state.written.get(storage, ()))
+        if state.written.get(storage) is not writes:
+            state.written[storage] = writes.union(state.written.get(storage, ()))
     for storage, saved in other.saved.items():
         if state.saved.get(storage) is not saved:
             state.saved[storage] = saved.union(state.saved.get(storage, ()))
@@ -110,8 +111,9 @@ def _spare(values: Values, rivals: Values, state: State, other: State) -> Values
     def note(data: Data) -> Data:
         missed = other.written.get(data.storage, frozenset())
         missed = missed.difference(state.written.get(data.storage, ()))
-        return replace(data, spared=data.spared | missed) if missed else data
+        return data._replace(spared=data.spared | missed) if missed else data
 
-    if not other.written:
+    if other.written == state.written:
         return values
-    return tuple(v if v in rivals else transform((v,), note)[0] for v in values)
+    common = set(rivals)
+    return tuple(v if v in common else transform((v,), note)[0] for v in values)

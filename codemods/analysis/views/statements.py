@@ -39,6 +39,7 @@ def execute(run: Run, frame: Frame, body: list[ast.stmt]) -> None:
         if frame.module is run.context.module:
             run.line = statement.lineno
         frame.began = now()
+        run.spend(len(run.state.variables) // 16)  # What a branch costs grows with the variables.
         _statement(run, frame, statement)
 
 
@@ -116,7 +117,7 @@ def assign(run: Run, frame: Frame, target: ast.expr, values: Values, source: ast
             variable = run.variable(frame, name) if name in frame.foreign else None
             if name in frame.foreign:
                 run.memory.keep(values)
-            run.state.variables[variable or (frame, name)] = values
+            run.state.variables[variable or (frame, name)] = run.memory.bounded(values)
         case ast.Tuple(elements) | ast.List(elements):
             parts = containers.unpack(run, frame, values, source, elements)
             sources = source.elts if isinstance(source, ast.Tuple) else []
@@ -148,7 +149,7 @@ def _store_item(run: Run, frame: Frame, target: ast.Subscript, owners: Values, n
 def _augment(run: Run, frame: Frame, node: ast.AugAssign) -> None:
     target, operation = node.target, operations.OPERATORS[type(node.op)][0]
     owners: Values = ()
-    if isinstance(target, ast.Subscript):
+    if isinstance(target, ast.Subscript) and not conditions.is_text(target.slice):
         owners = run.evaluate(frame, target.value)
         run.memory.use(run.evaluate(frame, target.slice), tracked=False)
         held = tuple(owner for owner in owners if isinstance(owner, Items))
@@ -166,7 +167,7 @@ def _augment(run: Run, frame: Frame, node: ast.AugAssign) -> None:
         if isinstance(value, Items) and value.type is list:
             containers.extend(run, value, containers.elements(run, frame, operands, node.value))
     others = tuple(v for v in others if not (isinstance(v, Items) and v.type is list))
-    if others and not owners:
+    if others and not isinstance(target, ast.Subscript):
         current = run.evaluate(frame, target)
         kept = tuple(value for value in current if value not in others)
         result = tensors.arithmetic(run, operation, others, operands)

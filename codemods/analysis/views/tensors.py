@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import hints, operations
@@ -30,6 +29,7 @@ from codemods.analysis.views.values import (
     is_number,
     now,
     transform,
+    unknown,
 )
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def compute(
     result = new(kind, max([grad, *map(memory.grad, operands)]) if tracked else Grad.NO)
     result.storage.given = operation != "call" and any(data.storage.given for data in operands)
     if operation in operations.COMPARISONS:
-        return (replace(result, dtype="bool"),)
+        return (result._replace(dtype="bool"),)
     if result.grad is not Grad.NO:
         memory.save_operands(operation, data_in(first), data_in(others))
         if operation in operations.SAVES_RESULT:
@@ -83,7 +83,7 @@ def arithmetic(run: Run, operation: str, left: Values, right: Values) -> Values:
 
 def view(run: Run, frame: Frame, data: Data, node: ast.expr, operation: str) -> Data:
     """An ordinary view. It is a piece only if it is taken of one, or with gradients off."""
-    data = replace(data, owner=None) if data.owner else data
+    data = data._replace(owner=None) if data.owner else data
     if data.storage.given and not run.state.grad_on:
         run.doubts.add(data.storage)
     if run.state.grad_on or data.cuts or data.kind in (Kind.UNKNOWN, Kind.NUMPY):
@@ -93,19 +93,19 @@ def view(run: Run, frame: Frame, data: Data, node: ast.expr, operation: str) -> 
 
 def perhaps_copied(data: Data, node: ast.expr) -> Data:
     """Most likely a copy: we report no write to it, but no fix may rely on that."""
-    return replace(data, cuts=(), leaf=False, owner=None, route=(*data.route, node))
+    return data._replace(cuts=(), leaf=False, owner=None, route=(*data.route, node))
 
 
 def restrict(run: Run, data: Data, cut: Cut) -> Data:
     if cut not in run.cuts[-1:]:
         run.cuts.append(cut)
     run.memory.cuts[data.storage].append(cut)
-    return replace(data, cuts=(*data.cuts, cut), owner=None)
+    return data._replace(cuts=(*data.cuts, cut), owner=None)
 
 
 def pieces(run: Run, data: Data, cut: Cut | None) -> Items:
     """The parts of a tensor. Without a ``cut`` they may be written."""
-    data = replace(data, path=(*data.path, (now(), EACH)), owner=None)
+    data = data._replace(path=(*data.path, (now(), EACH)), owner=None)
     if cut is not None:
         cut.origin = cut.origin if run.state.grad_on else Origin.NO_GRAD
         data = restrict(run, data, cut)
@@ -129,12 +129,12 @@ def rows(run: Run, frame: Frame, data: Data, node: ast.expr, beside: Sequence[as
         proof = Proof.NAME
     else:
         # An element of a list may be an alias of any other, and is held by someone else too.
-        return Items(rest=(replace(data, route=(*data.route, object()), owner=None),))
+        return Items(rest=(data._replace(route=(*data.route, object()), owner=None),))
     is_target = isinstance(getattr(node, "ctx", None), ast.Store)  # As in `for a, b in rows`.
     cut = Cut(
         Origin.ITERATION, frame.site(node), "iteration", proof, base=None if is_target else node
     )
-    return pieces(run, replace(data, kind=kind), cut)
+    return pieces(run, data._replace(kind=kind), cut)
 
 
 def index(run: Run, frame: Frame, data: Data, node: ast.Subscript, index: Values) -> Values:
@@ -143,10 +143,10 @@ def index(run: Run, frame: Frame, data: Data, node: ast.Subscript, index: Values
         if data.storage.given and not run.state.grad_on:
             run.doubts.add(data.storage)
         if isinstance(node.slice, ast.Slice):
-            return (replace(data, owner=None),)
+            return (data._replace(owner=None),)
         key = node.slice.value if isinstance(node.slice, ast.Constant) else object()
-        return (replace(data, route=(*data.route, key), owner=None),)
-    data = replace(data, kind=max(data.kind, Kind.ARRAY))
+        return (data._replace(route=(*data.route, key), owner=None),)
+    data = data._replace(kind=max(data.kind, Kind.ARRAY))
     axes = [m for v in index if isinstance(v, Items) for m in v.members] if is_grid else index
     if any(isinstance(axis, Items) or getattr(axis, "dtype", None) == "bool" for axis in axes):
         return compute(run, "getitem", (data,))
@@ -166,17 +166,19 @@ def attribute(run: Run, frame: Frame, data: Data, node: ast.expr, name: str) -> 
     if name == "grad":
         return (Data(Storage(shared=True), Kind.TENSOR, Grad.NO),)
     if name in operations.VIEW_ATTRIBUTES:
-        return (view(run, frame, replace(data, kind=max(data.kind, Kind.ARRAY)), node, name),)
+        return (view(run, frame, data._replace(kind=max(data.kind, Kind.ARRAY)), node, name),)
+    if data.kind is Kind.TENSOR and name not in ("values", "_base"):
+        return unknown()
     member = Data(data.storage, grad=data.grad, route=(*data.route, name), sees=data.sees)
     if name in PARAMETERS:
-        return (replace(member, kind=Kind.TENSOR, leaf=True),)
+        return (member._replace(kind=Kind.TENSOR, leaf=True),)
     return (member,)
 
 
 def unlinked(data: Data, link: Link) -> Data:
     """An alias that autograd does not follow."""
     link = Link.NONE if data.link is Link.NONE else link
-    return replace(data, grad=Grad.NO, link=link, leaf=False, cuts=(), owner=None)
+    return data._replace(grad=Grad.NO, link=link, leaf=False, cuts=(), owner=None)
 
 
 def set_requires_grad(
@@ -184,9 +186,9 @@ def set_requires_grad(
 ) -> Values:
     def change(data: Data) -> Data:
         if is_false(flag):
-            return replace(data, grad=Grad.NO, leaf=False)
+            return data._replace(grad=Grad.NO, leaf=False)
         leaf = data.leaf or data.grad is not Grad.YES
-        return replace(data, kind=Kind.TENSOR, grad=Grad.YES, link=Link.GRAPH, leaf=leaf)
+        return data._replace(kind=Kind.TENSOR, grad=Grad.YES, link=Link.GRAPH, leaf=leaf)
 
     values = transform(values, change)
     if isinstance(node, ast.Name) and (variable := run.variable(frame, node.id)):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -35,7 +36,7 @@ class Kind(IntEnum):
     TENSOR = auto()
 
 
-class Link(Enum):
+class Link(IntEnum):
     """How much of a write to an alias autograd notices."""
 
     GRAPH = auto()
@@ -107,8 +108,7 @@ class Slot(NamedTuple):
 EACH = Slot(walk=-1)
 
 
-@dataclass(frozen=True, slots=True)
-class Data:
+class Data(NamedTuple):
     """A tensor, or an object of unknown type."""
 
     storage: Storage
@@ -144,14 +144,13 @@ class Data:
 
     def at(self, old: Slot, new: Slot) -> Data:
         path = tuple((cut, new if slot == old else slot) for cut, slot in self.path)
-        return self if path == self.path else replace(self, path=path)
+        return self if path == self.path else self._replace(path=path)
 
 
-@dataclass(frozen=True, slots=True)
-class Plain:
+class Plain(NamedTuple):
     """A number, a string or anything else that holds no tensor."""
 
-    type: type = object
+    type: builtins.type = object
     #: True or False, where the code spells it out.
     truth: bool | None = None
 
@@ -159,13 +158,12 @@ class Plain:
 NUMBER, TEXT, NONE, OTHER = Plain(float), Plain(str), Plain(type(None), False), Plain()
 
 
-@dataclass(frozen=True, slots=True)
-class Items:
+class Items(NamedTuple):
     """A container: the elements in ``head``, then any number of elements like ``rest``."""
 
     head: tuple[Values, ...] = ()
     rest: Values = ()
-    type: type = tuple
+    type: builtins.type = tuple
     #: The least index, within its cut, of a piece in ``rest``, and whether they are in order.
     start: int = 0
     ordered: bool = True
@@ -177,15 +175,13 @@ class Items:
         return union(*self.head, self.rest)
 
 
-@dataclass(frozen=True, slots=True)
-class Library:
+class Library(NamedTuple):
     """Something outside the project, by its dotted name."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class Imported:
+class Imported(NamedTuple):
     """A dotted name from an import of the project's own code, not yet looked up."""
 
     module: Module
@@ -193,14 +189,12 @@ class Imported:
     parts: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Class:
+class Class(NamedTuple):
     module: Module
     node: ast.ClassDef
 
 
-@dataclass(frozen=True, slots=True)
-class Closure:
+class Closure(NamedTuple):
     module: Module
     node: Function | ast.Lambda
     frame: Frame | None = None
@@ -209,8 +203,7 @@ class Closure:
     bound: Values = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Apply:
+class Apply(NamedTuple):
     """The ``apply`` of a custom autograd Function."""
 
     cls: Class
@@ -285,6 +278,8 @@ def unknown(*, shared: bool = True) -> Values:
 
 def union(*groups: Iterable[Value]) -> Values:
     """The distinct values of all groups. States of one container merge, which bounds growth."""
+    if len(groups) == 1 and type(groups[0]) is tuple and len(groups[0]) < 2:
+        return groups[0]
     found: dict[object, Value] = {}
     for value in itertools.chain(*groups):
         if isinstance(value, Items) and value.identity is not None:
@@ -298,15 +293,16 @@ def union(*groups: Iterable[Value]) -> Values:
 def _merged(one: Items, other: Items) -> Items:
     head = tuple(map(union, one.head, other.head))
     rest = union(*one.head[len(head) :], *other.head[len(head) :], one.rest, other.rest)
-    return replace(one, head=head, rest=rest, ordered=one.ordered and other.ordered)
+    return one._replace(head=head, rest=rest, ordered=one.ordered and other.ordered)
 
 
-def contents(values: Iterable[Value]) -> Iterator[Value]:
+def contents(values: Iterable[Value]) -> list[Value]:
     """The values, and all that their containers hold."""
-    for value in values:
-        yield value
+    found = list(values)
+    for value in found:
         if isinstance(value, Items):
-            yield from contents(itertools.chain(*value.head, value.rest))
+            found += itertools.chain(*value.head, value.rest)
+    return found
 
 
 def data_in(values: Iterable[Value]) -> list[Data]:
@@ -319,7 +315,7 @@ def transform(values: Values, change: Callable[[Data], Data]) -> Values:
     def visit(value: Value) -> Value:
         if isinstance(value, Items):
             head = tuple(transform(member, change) for member in value.head)
-            return replace(value, head=head, rest=transform(value.rest, change))
+            return value._replace(head=head, rest=transform(value.rest, change))
         return change(value) if isinstance(value, Data) else value
 
     return tuple(map(visit, values))

@@ -8,7 +8,7 @@ the write has to stay in place.
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from codemods.analysis.views import operations
@@ -105,7 +105,7 @@ def perform(run: Run, frame: Frame, values: Values, step: Step) -> Values:
         if not _keeps_dtype(targets, step):
             write.mixed.add(step.node)
         rebind(run, write)
-    result = transform(values, lambda data: replace(data, sees=data.sees | {write}))
+    result = transform(values, lambda data: data._replace(sees=data.sees | {write}))
     run.memory.absorb(targets, data_in(step.operands))
     if step.operation in operations.SAVES_RESULT | operations.ACTIVATIONS:
         run.memory.save(data_in(result), surely=True)
@@ -128,7 +128,7 @@ def rebind(run: Run, write: Write) -> None:
 
     def mark(data: Data) -> Data:
         owner = data.owner if write.shape_only else write
-        return replace(data, sees=data.sees | {write}, rereads=data.rereads | {write}, owner=owner)
+        return data._replace(sees=data.sees | {write}, rereads=data.rereads | {write}, owner=owner)
 
     variables = run.state.variables
     variables[write.variable] = transform(variables.get(write.variable, ()), mark)
@@ -221,7 +221,7 @@ def _record(run: Run, write: Write, targets: list[Data], step: Step) -> None:
             write.saves.append(saved.time)
             if saved.data.overlaps(target):
                 write.own_saves.append(saved.time)
-            if saved.surely:
+            if saved.surely and all(cut.origin is not Origin.FUNCTION for cut in saved.data.cuts):
                 write.spoiled.update(dict.fromkeys(run.memory.spoiled(write, saved.data)))
 
 
