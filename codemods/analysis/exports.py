@@ -14,7 +14,7 @@ from codemods.analysis.module import Module
 from codemods.analysis.project import Project
 from codemods.analysis.scopes import bound_name
 
-_FROM_IMPORT = re.compile(r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*|(?:\\\r?\n|.)*)")
+_FROM_IMPORT = r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*|(?:\\\r?\n|.)*)"
 
 
 def importers(module: Module, name: str) -> Iterator[Path]:
@@ -39,15 +39,24 @@ def is_used_outside(module: Module, alias: ast.alias) -> bool:
     name, scope = bound_name(alias), module.scope(alias)
     if name is None or name == "*" or scope.owner(name) is not module.index.top:
         return scope.is_class
-    return (
-        module.path.stem == "__init__" or _is_listed(module, name) or any(importers(module, name))
-    )
+    if module.path.stem == "__init__" or _is_listed(module, name):
+        return True
+    return (name[0].isupper() and _is_looked_up(module)) or any(importers(module, name))
+
+
+def _is_looked_up(module: Module) -> bool:
+    """Whether something picks a name of this file by a string, as a factory of optimizers does."""
+    if re.search(r"(?<![\w.])(?:eval|globals|locals)\(|modules\[__name__", module.source.text):
+        return True
+    stem, project = re.escape(module.path.stem), module.project
+    lookup = rf"getattr\(\s*[\w.]*\b{stem}\s*,|\b{stem}\.__dict__"
+    return any(re.search(lookup, project.source(path).text) for path in project.search(stem))
 
 
 def _imports(project: Project, path: Path, origin: Path, name: str) -> bool:
     return any(
         project.locate(path, dotted, len(dots)) == origin
-        for dots, dotted, names in _FROM_IMPORT.findall(project.source(path).text)
+        for dots, dotted, names in re.findall(_FROM_IMPORT, project.source(path).text)
         if names.startswith("*") or (name in names and name in re.findall(r"\w+", names))
     )
 

@@ -17,9 +17,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.analysis.apex_parts import catalogue
-from codemods.analysis.apex_parts.guards import groups
-from codemods.analysis.apex_parts.plan import is_settled, plan
-from codemods.analysis.apex_parts.uses import is_amp
 from codemods.analysis.module import Module
 from codemods.model import Finding, Options
 
@@ -28,6 +25,10 @@ TRIGGERS = (catalogue.may_import_part,)
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.apex_parts.guards import groups
+    from codemods.analysis.apex_parts.plan import is_settled, plan
+    from codemods.analysis.apex_parts.uses import is_amp
+
     for group in groups(module):
         if is_settled(group) or group.has_fallback:
             continue

@@ -39,13 +39,15 @@ apex is missing:
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from codemods.analysis.apex_parts import catalogue
-from codemods.analysis.apex_parts.guards import Group, groups
-from codemods.analysis.apex_parts.plan import Plan, is_settled, plan
-from codemods.analysis.apex_parts.swaps import edits_for
 from codemods.analysis.module import Module
 from codemods.model import FALLBACK, Finding, Fix, Options
+
+if TYPE_CHECKING:
+    from codemods.analysis.apex_parts.guards import Group
+    from codemods.analysis.apex_parts.plan import Plan
 
 CODE = "APEX004"
 TRIGGERS = (catalogue.may_import_part,)
@@ -53,6 +55,10 @@ _CHANGED_MEANING = "APEX003"
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.apex_parts.guards import groups
+    from codemods.analysis.apex_parts.plan import is_settled, plan
+    from codemods.analysis.apex_parts.swaps import edits_for
+
     for group in groups(module):
         if is_settled(group):
             continue

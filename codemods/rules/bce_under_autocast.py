@@ -21,7 +21,6 @@ from collections.abc import Iterator
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import qualified
-from codemods.analysis.native.autocast import Reach
 from codemods.analysis.native.flow import call_of, mentions
 from codemods.model import Finding, Options
 
@@ -30,6 +29,8 @@ TRIGGERS = (r"BCELoss|binary_cross_entropy\b",)
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.autocast import Reach
+
     reach = Reach(module, half_only=False)
     for node in mentions(module, ("BCELoss", "binary_cross_entropy")):
         call, origin = call_of(module, node), qualified(module, node) or ""

@@ -41,7 +41,7 @@ from codemods.model import Finding, Fix, Options
 CODE = "AMP009"
 TRIGGERS = (r"cuda(?:\s*\.\s*amp|\s+import\b)", "autocast|GradScaler|custom_[fb]wd|import.*amp")
 _SINCE = {"autocast": (2, 3), "GradScaler": (2, 3), "custom_fwd": (2, 4), "custom_bwd": (2, 4)}
-_OLD = re.compile(r"torch\.cuda\.amp(?:\.(?:autocast_mode|grad_scaler))?\.(\w+)")
+_OLD = r"torch\.cuda\.amp(?:\.(?:autocast_mode|grad_scaler))?\.(\w+)"
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
@@ -67,7 +67,7 @@ def _old_name(module: Module, node: ast.Name | ast.Attribute) -> str | None:
         return None
     if len({qualified(module, alias) for alias in aliases}) > 1:
         return None
-    match = _OLD.fullmatch(qualified(module, node) or "")
+    match = re.fullmatch(_OLD, qualified(module, node) or "")
     return match[1] if match and match[1] in _SINCE else None
 
 
@@ -154,7 +154,7 @@ def _class_is_tested(module: Module) -> bool:
 
 def _is_leftover(module: Module, alias: ast.alias) -> bool:
     path, name, statement = import_path(module, alias), bound_name(alias), module.statement(alias)
-    if not (_OLD.fullmatch(path) or path == "torch.cuda.amp") or name in (None, "*", "torch"):
+    if not (re.fullmatch(_OLD, path) or path == "torch.cuda.amp") or name in (None, "*", "torch"):
         return False
     if isinstance(module.parent(statement), ast.Try | ast.ExceptHandler):  # It probes the version.
         return False

@@ -26,10 +26,8 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.autocast import Reach
 from codemods.analysis.native.conditions import tests
 from codemods.analysis.native.flow import keyword, last_name
-from codemods.analysis.native.halves import is_half
 from codemods.analysis.native.numbers import HALF_MAX, may_fill_with_large_number, number
 from codemods.model import Finding, Options
 
@@ -40,6 +38,9 @@ _FILLS = {"masked_fill": 1, "index_fill": 2, "fill": 0, "full_like": 0, "new_ful
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.autocast import Reach
+    from codemods.analysis.native.halves import is_half
+
     reach = Reach(module, half_only=True)
     for call in module.nodes(ast.Call):
         tensor, value = _operands(call)

@@ -24,10 +24,9 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.events import Event, Kind
 from codemods.analysis.native.flow import last_name, loops, mentions, values
 from codemods.analysis.native.scalers import SCALER_TRIGGER
-from codemods.analysis.native.timeline import Timeline, own_statement, scaler_of, timelines
+from codemods.analysis.native.timeline import Event, Kind, Timeline, own_statement, scaler_of
 from codemods.edits import Insert
 from codemods.model import Finding, Fix, Options
 
@@ -36,6 +35,8 @@ TRIGGERS = (SCALER_TRIGGER, "step")
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.events import timelines
+
     for timeline in timelines(module):
         steps = {step.scaler: step for step in timeline.all(Kind.SCALER_STEP)}
         if timeline.all(Kind.UNKNOWN):

@@ -30,10 +30,9 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.events import Event, Kind
 from codemods.analysis.native.flow import call_of, last_name, mentions, surroundings, targets
 from codemods.analysis.native.scalers import SCALER_TRIGGER
-from codemods.analysis.native.timeline import Timeline, exclude, is_stable, scaler_of, timelines
+from codemods.analysis.native.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
 from codemods.edits import Code, Replace
 from codemods.model import Finding, Fix, Options
 
@@ -42,6 +41,8 @@ TRIGGERS = (SCALER_TRIGGER, "backward")
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.events import timelines
+
     for timeline in timelines(module):
         for backward in timeline.all(Kind.PLAIN_BACKWARD):
             step = timeline.following(Kind.SCALER_STEP, backward)

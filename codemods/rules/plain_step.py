@@ -25,17 +25,18 @@ branch that runs without the scaler, or after `unscale_`, is not reported.
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.events import Event, Kind
 from codemods.analysis.native.scalers import SCALER_TRIGGER
 from codemods.analysis.native.timeline import (
+    Event,
+    Kind,
     Timeline,
     exclude,
     own_statement,
     scaler_of,
-    timelines,
 )
 from codemods.edits import Replace
 from codemods.model import Finding, Fix, Options
@@ -45,6 +46,8 @@ TRIGGERS = (SCALER_TRIGGER, "step")
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.events import timelines
+
     for timeline in timelines(module):
         for step in timeline.all(Kind.PLAIN_STEP):
             backward = timeline.latest(Kind.SCALED_BACKWARD, step)
@@ -69,12 +72,16 @@ def _is_excused(timeline: Timeline, backward: Event, step: Event) -> bool:
     stepped = {other.optimizer for other in timeline.all(Kind.SCALER_STEP)}
     if unscaled & {"", step.optimizer} - stepped:
         return True
-    # One of several optimizers may have a loss of its own, which never meets the scaler.
+    zeroed = timeline.between(backward, step, Kind.ZERO)
+    if any(other.optimizer == step.optimizer for other in zeroed):
+        return True  # Its gradients come from somewhere else.
+    # One of several optimizers may have gradients of its own, which never meet the scaler.
     optimizers = stepped | {other.optimizer for other in timeline.all(Kind.PLAIN_STEP)}
     if step.optimizer in stepped or len(optimizers) == 1:
         return False
     plain = timeline.between(None, step, Kind.PLAIN_BACKWARD)
-    return any(not exclude(other, backward, step) for other in plain)
+    has_own_loss = any(not exclude(other, backward, step) for other in plain)
+    return has_own_loss or bool(re.search(r"\.grad = (?!None)", timeline.module.source.text))
 
 
 def _fix(timeline: Timeline, backward: Event, step: Event) -> Fix | None:

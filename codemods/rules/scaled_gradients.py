@@ -33,10 +33,9 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.events import Event, Kind
-from codemods.analysis.native.gradients import is_torch_clip
+from codemods.analysis.names import qualified
 from codemods.analysis.native.scalers import SCALER_TRIGGER
-from codemods.analysis.native.timeline import Timeline, exclude, is_stable, scaler_of, timelines
+from codemods.analysis.native.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
 from codemods.edits import Insert
 from codemods.model import Finding, Fix, Options
 
@@ -45,6 +44,8 @@ TRIGGERS = (SCALER_TRIGGER, "backward|step")
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.events import timelines
+
     for timeline in timelines(module):
         for event in timeline.all(Kind.CLIP, Kind.READ):
             witness = _scaling(timeline, event)
@@ -81,7 +82,7 @@ def _fix(timeline: Timeline, clip: Event) -> Fix | None:
         return None
     [step] = steps
     scaler = scaler_of(step)
-    if not (isinstance(clip.node, ast.Call) and is_torch_clip(module, clip.node)):
+    if not (isinstance(clip.node, ast.Call) and _is_torch_clip(module, clip.node)):
         return None
     if not (scaler and isinstance(step.node, ast.Call) and step.node.args):
         return None
@@ -96,6 +97,10 @@ def _fix(timeline: Timeline, clip: Event) -> Fix | None:
     code = f"{module.text(scaler)}.unscale_({module.text(step.node.args[0])})"
     summary = f"added {code}: the clip now sees the true gradients, which changes training"
     return Fix(summary, {module.path: [Insert(first, code)]})
+
+
+def _is_torch_clip(module: Module, call: ast.Call) -> bool:
+    return (qualified(module, call.func) or "").startswith("torch.nn.utils.clip_grad")
 
 
 def _runs_once_before(module: Module, clip: ast.stmt, step: ast.stmt) -> bool:

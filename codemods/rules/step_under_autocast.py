@@ -31,7 +31,6 @@ from collections.abc import Iterator
 
 from codemods.analysis.module import Module
 from codemods.analysis.native import flow
-from codemods.analysis.native.autocast import region
 from codemods.analysis.native.scalers import Scalers, is_optimizer
 from codemods.model import Finding, Options
 
@@ -40,6 +39,8 @@ TRIGGERS = ("autocast", r"step\s*\(")
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
+    from codemods.analysis.native.autocast import region
+
     scalers = Scalers(module)
     for call in flow.calls_named(module, "step"):
         found = region(module, call)

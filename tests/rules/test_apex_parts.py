@@ -131,6 +131,11 @@ REWRITTEN = {
         """,
         ["APEX002", "APEX003"],
     ),
+    "a name that is looked up by a string": (
+        "from apex.optimizers import FusedAdam\nglobals()[kind](p)\n",
+        "from amp_shim.optimizers import FusedAdam\nglobals()[kind](p)\n",
+        ["APEX002"],
+    ),
     "a name that another file takes": (
         {"a.py": "from apex.optimizers import FusedAdam\n", "b.py": "from a import *\nFusedAdam\n"},
         "from amp_shim.optimizers import FusedAdam\n",
@@ -205,6 +210,7 @@ NOT_TORCH = [
     ("optimizers.FusedAdam(p, 0.1, False)", ""),
     ("optimizers.FusedAdam(p, bias_correction=False)", ""),
     ("optimizers.FusedAdam(p, adam_w_mode=mode)", ""),
+    ("optimizers.FusedAdam(p, betas=(0, 0.9))", ""),
     ("optimizers.FusedAdam(p, **options)", ""),
     ("optimizers.FusedAdam(p)", "o.load_state_dict(saved)"),
     ("optimizers.FusedAdam(p)", "net.half()"),

@@ -145,6 +145,13 @@ LOOPS = {
         probe_optimizer.step()
         scaler.update()
     """,
+    "an optimizer whose gradients are set by hand": """
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        centre.grad = centre - mean
+        centre_opt.step()
+    """,
     "plain step after unscale": """
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

@@ -81,8 +81,10 @@ _ADVICE = {
 
 def may_import_part(text: str) -> bool:
     """False for a file that has no import of apex but ``from apex import amp``."""
-    if "apex" in text and re.search(r"apex(?![ \t]+import[ \t]+amp[ \t]*[\r\n#])", text):
-        return True
+    statement = r"(?:from|import|import[\w\s.,\\]*,)[\s\\]*$"
+    for match in re.finditer(r"apex\b(?![ \t]+import[ \t]+amp[ \t]*[\r\n#])", text):
+        if re.search(statement, text[max(match.start() - 200, 0) : match.start()]):
+            return True
     return any(name in text for name in EXTENSIONS)
 
 

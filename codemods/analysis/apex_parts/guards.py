@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from codemods.analysis.apex_parts import catalogue
 from codemods.analysis.apex_parts.uses import Import, apex_imports
@@ -16,8 +16,7 @@ from codemods.analysis.scopes import bound_name
 _CATCHES = frozenset({"ImportError", "ModuleNotFoundError", "Exception", "BaseException"})
 
 
-@dataclass(frozen=True)
-class Guard:
+class Guard(NamedTuple):
     """A ``try`` that catches a failed import, or a ``with suppress(ImportError)``."""
 
     node: ast.Try | ast.With
@@ -40,8 +39,7 @@ class Guard:
         return names - {""}
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Imports that share a statement, a variable or a guard, and so change together."""
 
     module: Module

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass, field
 from functools import partial
 
 from codemods.analysis.apex_parts.guards import Group
@@ -19,16 +18,16 @@ from codemods.model import Options
 _PROBE = r"""apex["']\s+(?:not\s+)?in\s+sys\.modules|modules(?:\[|\.get\()["']apex"""
 
 
-@dataclass
 class Plan:
-    #: The imports that nothing reads.
-    unused: list[Import] = field(default_factory=list)
-    to_torch: dict[Use, Twin] = field(default_factory=dict)
-    to_shim: list[Import] = field(default_factory=list)
-    #: The imports that stay on apex.
-    kept: list[Import] = field(default_factory=list)
-    #: Why nothing is changed although there is a replacement.
-    obstacle: str = ""
+    def __init__(self) -> None:
+        #: The imports that nothing reads.
+        self.unused: list[Import] = []
+        self.to_torch: dict[Use, Twin] = {}
+        self.to_shim: list[Import] = []
+        #: The imports that stay on apex.
+        self.kept: list[Import] = []
+        #: Why nothing is changed although there is a replacement.
+        self.obstacle = ""
 
 
 def is_settled(group: Group) -> bool:

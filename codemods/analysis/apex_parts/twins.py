@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from codemods.analysis.apex_parts.uses import Use, apex_imports
 from codemods.analysis.module import Module
 from codemods.model import Options
 
 
-@dataclass(frozen=True)
-class Twin:
+class Twin(NamedTuple):
     """torch's class, under ``torch``, and how the call's arguments change."""
 
     name: str
@@ -22,8 +21,7 @@ class Twin:
     caveat: str = ""
 
 
-@dataclass(frozen=True)
-class _Class:
+class _Class(NamedTuple):
     #: How many positional arguments, and which keywords, mean the same in torch.
     positional: int
     keywords: tuple[str, ...]
@@ -34,7 +32,11 @@ class _Class:
     twin: Callable[[Mapping[str, ast.expr]], Twin | None]
 
 
-def _adam(options: Mapping[str, ast.expr]) -> Twin:
+def _adam(options: Mapping[str, ast.expr]) -> Twin | None:
+    if "betas" in options:  # torch refuses `(0, 0.9)`, for its int.
+        betas = getattr(options["betas"], "elts", [None])
+        if not all(isinstance(getattr(beta, "value", None), float) for beta in betas):
+            return None
     caveat = (
         "torch counts steps for each parameter, apex for each group; the bias correction differs "
         "for a parameter that goes without a gradient in some steps"
@@ -56,7 +58,16 @@ def _ddp(options: Mapping[str, ast.expr]) -> Twin:
 
 
 # Half parameters get float32 state in apex and half state in torch. amp_shim's O2 and O3 make them.
-_HALF = (r"\.half\(", r"\.bfloat16\(", r"(?:to|type)\([^()]*float16", "FP16_?Opt", r"initialize\(")
+_HALF = (
+    r"\.half\(",
+    r"\.bfloat16\(",
+    r"\.(?:to|type)\([^()]*(?:float16|half|dtype)",
+    "torch_dtype",
+    "set_default_",
+    "deepspeed",
+    "FP16_?Opt",
+    r"initialize\(",
+)
 _CLASSES = {
     "FusedAdam": _Class(
         positional=2,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from codemods.analysis.apex_parts import catalogue
 from codemods.analysis.module import Module
@@ -14,8 +14,7 @@ from codemods.analysis.project import is_apex_package
 from codemods.analysis.scopes import bound_name
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """A read of an imported name, with the attributes that follow: ``apex.parallel.LARC``."""
 
     root: ast.Name
@@ -41,8 +40,7 @@ class Use:
         return None
 
 
-@dataclass(frozen=True)
-class Import:
+class Import(NamedTuple):
     """One name of an import statement."""
 
     alias: ast.alias

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import import_path, qualified
@@ -19,8 +19,7 @@ _DISABLING = re.compile(r"force_fp32|float_function|disable_casts|(?:no|disable)
 _MAX_FUNCTIONS = 50
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """A ``with`` block or a decorated function that turns autocast on or off."""
 
     node: ast.With | Function

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from codemods.analysis.module import Module
 from codemods.analysis.native.flow import surroundings
@@ -21,8 +20,7 @@ _MAX_CASES = 64
 _MAX_TERMS = 100
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(NamedTuple):
     """Clauses that all hold. Tests with the same text are taken to have the same outcome."""
 
     clauses: frozenset[Clause] = frozenset()

@@ -6,8 +6,6 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from enum import Enum, auto
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import Definition
@@ -15,39 +13,8 @@ from codemods.analysis.native import flow, gradients
 from codemods.analysis.native.conditions import Condition, condition
 from codemods.analysis.native.flow import last_name
 from codemods.analysis.native.scalers import Scalers, is_optimizer
+from codemods.analysis.native.timeline import Event, Kind, Timeline
 from codemods.analysis.scopes import Function
-
-
-class Kind(Enum):
-    SCALED_BACKWARD = auto()
-    PLAIN_BACKWARD = auto()
-    UNSCALE = auto()
-    #: Arithmetic with the loss scale.
-    CORRECTION = auto()
-    CLIP = auto()
-    READ = auto()
-    SCALER_STEP = auto()
-    PLAIN_STEP = auto()
-    UPDATE = auto()
-    ZERO = auto()
-    #: The scaler goes to code that we cannot read, which may do any of the above.
-    UNKNOWN = auto()
-
-
-@dataclass(frozen=True, eq=False)
-class Event:
-    kind: Kind
-    #: Where to report it: the node itself, or the call of the helper that holds it.
-    node: ast.expr
-    condition: Condition
-    #: The calls that lead to it and then the node itself, as far as they are in this file.
-    path: tuple[ast.expr, ...]
-    #: How the function spells the scaler and the optimizer, where the event has one.
-    scaler: str = ""
-    optimizer: str = ""
-    #: Whether ``node`` is the operation itself, and not the call of a helper.
-    is_literal: bool = True
-
 
 _SCALER_METHODS = {"unscale_": Kind.UNSCALE, "step": Kind.SCALER_STEP, "update": Kind.UPDATE}
 _HARMLESS = re.compile(
@@ -58,6 +25,15 @@ _HARMLESS = re.compile(
 _WORTH_OPENING = re.compile(r"grad|clip|backward|scale|step|update|optimi[sz]e(?!r)")
 _MAX_DEPTH = 8
 _MAX_EVENTS = 200
+
+
+def timelines(module: Module) -> Iterator[Timeline]:
+    """One for each function that uses a scaler and is not a mere part of another's."""
+    events = Events(module)
+    found = {function: events.of(function) for function in list(events.nodes)}
+    for function, own in found.items():
+        if function not in events.followed and any(event.scaler for event in own):
+            yield Timeline(module, events.scalers, own)
 
 
 class Events:
@@ -117,7 +93,7 @@ class Events:
             optimizer = None if kind is Kind.UPDATE else flow.keyword(call, "optimizer", 0)
             return self._event(kind, call, owner, optimizer)
         if method == "zero_grad":
-            return self._event(Kind.ZERO, call)
+            return self._event(Kind.ZERO, call, optimizer=owner)
         if method == "step" and not flow.arguments(call) and is_optimizer(self.module, owner):
             return self._event(Kind.PLAIN_STEP, call, optimizer=owner)
         if method == "backward" and last_name(owner) != "self":
@@ -176,8 +152,7 @@ class Events:
         is_helper = events is not self or not any(event.scaler for event in inner)
         when = condition(self.module, call)
         return [
-            replace(
-                event,
+            event._replace(
                 node=call if is_helper else event.node,
                 condition=when & event.condition.renamed(rename),
                 path=(call, *event.path) if events is self else (call,),

@@ -6,7 +6,6 @@ import ast
 import re
 
 from codemods.analysis.module import Module
-from codemods.analysis.names import qualified, within
 from codemods.analysis.native.flow import call_of, last_name, mentions, stores, targets, values
 
 _CLIPS = re.compile(r"clip\w*grad|grad\w*clip", re.IGNORECASE)
@@ -20,11 +19,6 @@ _MEASURES = frozenset(
     {"add_histogram", "clamp", "clamp_", "clip", "clip_", "max", "mean", "norm", "pow", "square"}
     | {"std", "vector_norm"}
 )
-
-
-def is_torch_clip(module: Module, call: ast.Call) -> bool:
-    is_clip = last_name(call.func).startswith("clip_grad")
-    return is_clip and within(qualified(module, call.func), "torch.nn.utils")
 
 
 def looks_like_clip(module: Module, call: ast.Call) -> bool:

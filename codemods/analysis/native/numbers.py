@@ -10,15 +10,15 @@ from codemods.analysis.names import definitions
 from codemods.analysis.native.flow import assigned, last_name, stores
 
 # One literal in front keeps the search fast.
-_FILL = re.compile(r"ll(?:(?<=_fill)_?|(?<=\.fill)_|(?<=full)_like|(?<=new_full))\s*\(")
-_LITERAL = re.compile(r"(?<![\w.])\.?\d[\d_.]*(?:[eE][+-]?\d+)?")
-_POWER_OR_CONSTANT = re.compile(r"\*\*|\b[A-Z_][A-Z_\d]+\b(?![.(])")
+_FILL = r"ll(?:(?<=_fill)_?|(?<=\.fill)_|(?<=full)_like|(?<=new_full))\s*\("
+_LITERAL = r"(?<![\w.])\.?\d[\d_.]*(?:[eE][+-]?\d+)?"
+_POWER_OR_CONSTANT = r"\*\*|\b[A-Z_][A-Z_\d]+\b(?![.(])"
 HALF_MAX = 65504
 
 
 def may_fill_with_large_number(text: str) -> bool:
     """Whether the arguments of a fill hold what `number` could find too large for float16."""
-    for match in _FILL.finditer(text):
+    for match in re.finditer(_FILL, text):
         arguments = _up_to_closing(text, match.end())
         names = set(re.findall(r"([A-Za-z_]\w*)[\s)]*(?:[,+-]|$)", arguments))
         lines = (line for name in names for line in re.findall(rf"{name}\b(?::.*?)? *=(.*)", text))
@@ -37,8 +37,8 @@ def _up_to_closing(text: str, start: int) -> str:
 
 
 def _may_be_large(code: str) -> bool:
-    literals = (text.replace("_", "") for text in _LITERAL.findall(code) if text.count(".") < 2)
-    return bool(_POWER_OR_CONSTANT.search(code)) or any(float(n) >= HALF_MAX for n in literals)
+    literals = (text.replace("_", "") for text in re.findall(_LITERAL, code) if text.count(".") < 2)
+    return bool(re.search(_POWER_OR_CONSTANT, code)) or any(float(n) >= HALF_MAX for n in literals)
 
 
 def number(module: Module, node: ast.expr, depth: int = 0) -> float | None:

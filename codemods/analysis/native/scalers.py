@@ -13,8 +13,8 @@ from codemods.analysis.native.flow import call_of, is_false, keyword, last_name,
 #: `.scale(`, `GradScaler` or `scaler.step`. One literal in front keeps the search fast.
 SCALER_TRIGGER = r"cale(?:(?<=\.scale)\s*\(|(?<=GradScale)r|r\w*\s*\.\s*step)"
 
-_OPTIMIZER = re.compile(r"optim|(?:^|_)opt(?:$|_|[A-Z\d])|^opt[dg]$|Optim")
-_STEPS_WITHOUT_GRADIENTS = re.compile(r"sched|(?:^|_)(?:ema|lr|swa)(?:$|_)", re.IGNORECASE)
+_OPTIMIZER = r"optim|(?:^|_)opt(?:$|_|[A-Z\d])|^opt[dg]$|Optim"
+_STEPS_WITHOUT_GRADIENTS = r"(?i)sched|(?:^|_)(?:ema|lr|swa)(?:$|_)"
 
 
 class Scalers:
@@ -74,11 +74,11 @@ class Scalers:
 def is_optimizer(module: Module, node: ast.expr) -> bool:
     """By what the file assigns to it, or else by its name."""
     built = [value.func for value in values(module, node) if isinstance(value, ast.Call)]
-    if any(_STEPS_WITHOUT_GRADIENTS.search(last_name(n)) for n in (node, *built)):
+    if any(re.search(_STEPS_WITHOUT_GRADIENTS, last_name(n)) for n in (node, *built)):
         return False
     origins = [qualified(module, func) or "" for func in built if last_name(func)[:1].isupper()]
     if any("lr_scheduler" in origin for origin in origins):
         return False
     return any(within(o, "torch.optim") for o in origins) or bool(
-        _OPTIMIZER.search(last_name(node))
+        re.search(_OPTIMIZER, last_name(node))
     )

@@ -1,28 +1,56 @@
-"""Questions about the order of events in one run through a training function."""
+"""The events of one run through a training function, and questions about their order."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 from codemods.analysis.module import Module
 from codemods.analysis.native.conditions import Condition
-from codemods.analysis.native.events import Event, Events, Kind
 from codemods.analysis.native.flow import keyword, stores
 from codemods.analysis.native.scalers import Scalers
 
-_SWITCH = re.compile(
-    r"(?<![a-z])amp(?![a-z])|16|32|apex|autocast|cpu|cuda|deepspeed|device|dtype|gpu|half|mixed"
-    r"|precision|scal|tpu|xla",
-    re.IGNORECASE,
+_SWITCH = (
+    r"(?i)(?<![a-z])amp(?![a-z])|16|32|apex|autocast|cpu|cuda|deepspeed|device|dtype|gpu|half|mixed"
+    r"|precision|scal|tpu|xla"
 )
-_TURNS_ON = re.compile(r"(?:\w+\.)*_?(?:use_|is_)?(?:amp|fp16|half|mixed|mixed_precision)")
+_TURNS_ON = r"(?:\w+\.)*_?(?:use_|is_)?(?:amp|fp16|half|mixed|mixed_precision)"
 
 
-@dataclass(frozen=True)
-class Timeline:
+class Kind(Enum):
+    SCALED_BACKWARD = auto()
+    PLAIN_BACKWARD = auto()
+    UNSCALE = auto()
+    #: Arithmetic with the loss scale.
+    CORRECTION = auto()
+    CLIP = auto()
+    READ = auto()
+    SCALER_STEP = auto()
+    PLAIN_STEP = auto()
+    UPDATE = auto()
+    ZERO = auto()
+    #: The scaler goes to code that we cannot read, which may do any of the above.
+    UNKNOWN = auto()
+
+
+class Event(NamedTuple):
+    kind: Kind
+    #: Where to report it: the node itself, or the call of the helper that holds it.
+    node: ast.expr
+    condition: Condition
+    #: The calls that lead to it and then the node itself, as far as they are in this file.
+    path: tuple[ast.expr, ...]
+    #: How the function spells the scaler and the optimizer, where the event has one.
+    scaler: str = ""
+    optimizer: str = ""
+    #: Whether ``node`` is the operation itself, and not the call of a helper.
+    is_literal: bool = True
+
+
+class Timeline(NamedTuple):
     module: Module
     scalers: Scalers
     events: Sequence[Event]
@@ -47,8 +75,8 @@ class Timeline:
         switches = [keyword(call, "enabled") for call in self.scalers.constructions]
         enabled = {self.module.text(switch) for switch in switches if switch}
         for test, holds in event.condition.facts:
-            turns_on = test in enabled or _TURNS_ON.fullmatch(test)
-            if test not in shared and (not holds if turns_on else _SWITCH.search(test)):
+            turns_on = test in enabled or re.fullmatch(_TURNS_ON, test)
+            if test not in shared and (not holds if turns_on else re.search(_SWITCH, test)):
                 return False
         return not exclude(event, witness)
 
@@ -61,15 +89,6 @@ class Timeline:
         """The first event of a kind that runs after ``event`` in the same pass."""
         later = self.between(event, None, kind)
         return next((other for other in later if self.runs_with(event, other)), None)
-
-
-def timelines(module: Module) -> Iterator[Timeline]:
-    """One for each function that uses a scaler and is not a mere part of another's."""
-    events = Events(module)
-    found = {function: events.of(function) for function in list(events.nodes)}
-    for function, own in found.items():
-        if function not in events.followed and any(event.scaler for event in own):
-            yield Timeline(module, events.scalers, own)
 
 
 def exclude(*events: Event) -> bool:
