@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import gc
 import os
 import sys
@@ -240,7 +239,6 @@ def _rare_gc() -> Iterator[None]:
     """Syntax trees are many objects and no cycles, so looking for cycles often is wasted."""
     before = gc.get_threshold()
     gc.set_threshold(500_000)
-    atexit.register(gc.freeze)  # So is the last look, when the process ends.
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import sys
@@ -87,15 +88,18 @@ def _read(path: Path, load: Callable[[str], object]) -> SettingsFile | None:
     if not os.path.isfile(path):
         return None
     try:
-        data = path.read_bytes()
+        text = _text(path)
         # A broken file that is only meant for other tools is none of our business.
-        table = load(data.decode("utf-8-sig", "replace")) if _MENTION.search(data) else None
+        table = load(text) if re.search(r"amp[-_]migrate", text) else None
         return None if table is None else SettingsFile(path.parent, _settings(table))
     except (OSError, ValueError, SettingError) as error:
         raise SettingError(f"{path}: {error}") from error
 
 
-_MENTION = re.compile(rb"amp[-_]migrate")
+def _text(path: Path) -> str:
+    """PowerShell writes UTF-16, and settings that went unseen would leave no file excluded."""
+    is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return path.read_text("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def _toml(text: str) -> object:
@@ -119,7 +123,11 @@ def _ini(text: str) -> object:
         parser.read_string(text, source="setup.cfg")
     except configparser.Error as error:
         raise SettingError(" ".join(error.message.split())) from error
-    return _section({name: dict(parser[name]) for name in parser.sections()})
+    table = _section({name: dict(parser[name]) for name in parser.sections()})
+    for key, value in table.items() if isinstance(table, dict) else ():
+        if re.match(r"""[\s\[]*["']""", value):
+            raise SettingError(f"{key}: values in setup.cfg take no quotes or brackets")
+    return table
 
 
 def _section(sections: Mapping[str, object]) -> object:

@@ -126,16 +126,14 @@ class Source:
             if "\0" in text:
                 return FileError(self.path, "holds a null byte", number)
         culprit = "".join(self.lines[line - 1 : line]) if line else ""
-        if message.startswith("too many"):
-            hint = "that is past Python's own limit"
-        elif re.search(r"\basync\s*=", culprit):
-            hint = "`async` is a keyword now, and torch calls that argument `non_blocking`"
-        elif re.search(r"(?m)^\s*(print|exec) +[\w\"'>]|^\s*except [\w.]+, *\w+:", self.text):
-            hint = "this looks like Python 2"
-        else:
-            hint = "for newer syntax, use a newer Python (in a hook, set `language_version`)"
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
-        cause = f"does not parse as Python {version}: {message.rstrip('.')}; {hint}"
+        cause = f"does not parse as Python {version}: {message.rstrip('.')}"
+        if re.search(r"\basync\s*=", culprit):
+            cause += "; `async` is a keyword now, and torch calls that argument `non_blocking`"
+        elif re.search(r"(?m)^[ \t]*((print|exec) +[\w\"'>]|except [\w.]+, *\w+:)", self.text):
+            cause += "; this looks like Python 2"
+        elif not re.search("too many|character|indent|never closed", message):
+            cause += "; for newer syntax, use a newer Python (in a hook, set `language_version`)"
         return FileError(self.path, cause, line)
 
 

@@ -96,6 +96,7 @@ def test_a_folder_that_cannot_be_listed_is_an_error(folder, monkeypatch):
     [
         {"pyproject.toml": '[tool.amp-migrate]\nselect = ["TEST"]\nignore = ["TEST001"]\n'},
         {"setup.cfg": "\ufeff[DEFAULT]\nx = 1\n[amp-migrate]\nignore =\n  TEST001 # why\n APEX\n"},
+        {"setup.cfg": "[amp-migrate]\rselect = TEST002\r".encode("utf-16")},
         {"pyproject.toml": "[broken", "setup.cfg": "[amp-migrate]\nselect = TEST002\n"},
         {
             "pyproject.toml": '[tool.amp-migrate]\nselect = "TEST002"\n',
@@ -141,6 +142,7 @@ def test_the_nearest_settings_hold_but_every_exclude(folder):
         ("pyproject.toml", "[tool.amp-migrate]\nselect = ]", "line 2"),
         ("pyproject.toml", "[tool]\namp-migrate = 1", "must be a table"),
         ("pyproject.toml", "[tool.amp_migrate]", "did you mean 'amp-migrate'"),
+        ("setup.cfg", '[amp-migrate]\nexclude = ["a.py"]', "take no quotes"),
         ("setup.cfg", "[tool:amp-migrate]", "did you mean 'amp-migrate'"),
         ("setup.cfg", "[amp-migrate]\nto = shim\nto = shim", "already exists"),
     ],
