@@ -102,6 +102,7 @@ def _scale_up(stash: Stash, params: list[Tensor], scale: Tensor) -> None:
         return
     if stash.verdict is not None:
         # If the step is lost already, its leftovers must not count against this pass too.
+        stash.erased = _gradients.largest(grads, scale.device) * 0
         _gradients.zero_if(grads, stash.verdict)
     if stash.unjudged is None:
         _set_aside_half_gradients(stash, params)
@@ -149,5 +150,15 @@ def _unscale(stashes: list[Stash], scaler: LossScaler, update: bool) -> Tensor:
     for stash in stashes:
         stash.scaled_by = None
         _take_back(stash)
+        _show_erased_overflow(stash)
         stash.masters.await_gradients()
     return overflow
+
+
+def _show_erased_overflow(stash: Stash) -> None:
+    """Scripts test the gradients' norm to learn that a step is lost, so it must stay NaN."""
+    erased, stash.erased = stash.erased, None
+    if erased is not None:
+        grads = (grad for param in stash.params() if (grad := param.grad) is not None)
+        if (first := next((grad for grad in grads if not grad.is_sparse), None)) is not None:
+            first.detach().add_(erased.to(first.device))

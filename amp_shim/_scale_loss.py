@@ -56,6 +56,11 @@ def scale_loss(
 
     stashes = _stashes(optimizers)
     loss = loss.float()
+    if not stashes:  # Adversarial attacks pass `[]`: they want only the input's gradient.
+        yield loss * scaler.scale().to(loss.device)
+        if not (delay_unscale or delay_overflow_check):
+            scaler.unscale([], update=True)
+        return
     scale = _backward.begin(stashes, scaler)
     try:
         with _open_block(stashes, loss):
@@ -109,10 +114,7 @@ def _scaler(loss_id: int) -> LossScaler:
 
 def _stashes(optimizers: Any) -> list[Stash]:
     several = isinstance(optimizers, Iterable) and not _optimizer.is_optimizer(optimizers)
-    stashes = list(dict.fromkeys(map(_stash, optimizers if several else [optimizers])))
-    if not stashes:
-        raise ValueError("amp.scale_loss needs at least one optimizer, to unscale its gradients.")
-    return stashes
+    return list(dict.fromkeys(map(_stash, optimizers if several else [optimizers])))
 
 
 def _stash(optimizer: object) -> Stash:

@@ -38,6 +38,8 @@ class Stash:
         self.unjudged: Unjudged | None = None
         # On the device: 0, or 1 + the loss_id of the first pass that overflowed since the step.
         self.verdict: Tensor | None = None
+        # NaN if this pass began by zeroing non-finite gradients, and otherwise 0.
+        self.erased: Tensor | None = None
         self.judges: dict[int, LossScaler] = {}
         self.skipped_in_a_row = 0
         # The BERT resume recipe sets this. Here the masters exist from the start.

@@ -273,7 +273,28 @@ def test_misuse_says_what_to_do():
         backward(run.loss(), sgd(run.model))
     with pytest.raises(TypeError, match="not Linear"):
         backward(run.loss(), run.model)
-    with pytest.raises(ValueError, match="at least one optimizer"):
-        backward(run.loss(), [])
     with pytest.raises(IndexError, match="larger num_losses"):
         run.backward(loss_id=1)
+
+
+def test_with_no_optimizer_the_loss_is_scaled_and_the_pass_counts():
+    run = Run("O1", max_loss_scale=64)
+    inputs = batch(0).requires_grad_()
+    loss = score(run.model(inputs))
+    (plain,) = torch.autograd.grad(loss, inputs, retain_graph=True)
+    backward(loss, [])
+    assert_equal([inputs.grad], [64 * plain])
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 64, "unskipped": 1}
+
+
+@o1_and_o2
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_the_norm_shows_an_earlier_overflow_until_the_gradients_are_cleared(level, is_cleared):
+    run = Run(level)
+    run.backward(BIG)
+    if is_cleared:
+        run.optimizer.zero_grad(set_to_none=False)
+    run.backward(OK)
+    run.backward(OK)
+    assert nn.utils.clip_grad_norm_(run.masters(), 1.0).isfinite() == is_cleared
+    assert scale() == 2**15
