@@ -41,6 +41,8 @@ from codemods.model import Finding, Fix, Options
 CODE = "AMP009"
 TRIGGERS = (r"cuda(?:\s*\.\s*amp|\s+import\b)", "autocast|GradScaler|custom_[fb]wd|import.*amp")
 _SINCE = {"autocast": (2, 3), "GradScaler": (2, 3), "custom_fwd": (2, 4), "custom_bwd": (2, 4)}
+#: Fields of a node in which the class is only looked at.
+_INERT = ("annotation", "returns", "slice", "test")
 _OLD = r"torch\.cuda\.amp(?:\.(?:autocast_mode|grad_scaler))?\.(\w+)"
 
 
@@ -75,7 +77,7 @@ def _warns(module: Module, node: ast.expr, name: str) -> bool:
     """Whether this use leads to a call, and is no fallback for the new form."""
     inner: ast.AST = node
     for outer in module.ancestors(node):
-        if inner in (getattr(outer, field, None) for field in ("annotation", "returns", "test")):
+        if inner in (getattr(outer, field, None) for field in _INERT):
             return False
         if isinstance(outer, ast.Call) and last_name(outer.func) in ("isinstance", "issubclass"):
             return False
@@ -146,10 +148,11 @@ def _rewritten(
 
 
 def _class_is_tested(module: Module) -> bool:
-    """The old class is a subclass of the new, so ``isinstance`` would turn false."""
+    """The old class is a subclass of the new, so ``isinstance`` and a table by type would miss."""
     project = module.project
+    test = r"isinstance\(.*\s*.*GradScaler|(?<!Optional)\[[\w.]*GradScaler\] *="
     texts = (project.source(path).text for path in project.search("GradScaler"))
-    return any("cuda" in t and re.search(r"isinstance\(.*\s*.*GradScaler", t) for t in texts)
+    return any("cuda" in t and re.search(test, t) for t in texts)
 
 
 def _is_leftover(module: Module, alias: ast.alias) -> bool:

@@ -188,6 +188,12 @@ UNCHANGED = {
         from apex.parallel import SyncBatchNorm  # APEX004
         assert "apex" in sys.modules, SyncBatchNorm
     """,
+    "a subclass that calls the kernel": """
+        from apex.optimizers import FusedAdam  # APEX004
+        class Mine(FusedAdam):
+            def step(self):
+                self.multi_tensor_adam()
+    """,
     "no replacement": """
         from apex.multi_tensor_apply import multi_tensor_applier  # APEX005
         from apex.contrib.optimizers import FusedAdam  # APEX005

@@ -80,6 +80,7 @@ QUIET = {
         except AttributeError:
             s = torch.cuda.amp.GradScaler()
     """,
+    "key of a table": "import torch\nsavers[torch.cuda.amp.GradScaler] = save\n",
     "annotation": "from torch.cuda.amp import GradScaler\ndef f(s: 'GradScaler'): ...\n",
     "import that another file takes": {
         "compat.py": "import os\nfrom torch.cuda.amp import autocast\n",

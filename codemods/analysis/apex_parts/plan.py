@@ -15,6 +15,7 @@ from codemods.analysis.names import qualified
 from codemods.analysis.native.conditions import tests
 from codemods.model import Options
 
+_KERNELS = r"\._dummy_overflow_buf|self\.multi_tensor_"
 _PROBE = r"""apex["']\s+(?:not\s+)?in\s+sys\.modules|modules(?:\[|\.get\()["']apex"""
 
 
@@ -104,6 +105,8 @@ def _obstacle(result: Plan, group: Group, options: Options) -> str:
         return "replace apex.amp first"
     if re.search(_PROBE, module.source.text):
         return "this file looks for apex in sys.modules, so remove that test first"
+    if _needs_kernels(group):
+        return "this file also works with the optimizer's kernels, which only apex has"
     if any(item.binds_package for item in result.to_shim) and _is_taken(module, group):
         return "the name amp_shim means something else here"
     if result.to_shim and not options.supports(2, 4) and not group.uses_removed_part:
@@ -119,6 +122,15 @@ def _obstacle(result: Plan, group: Group, options: Options) -> str:
     if is_optional and not group.flags and not group.uses_removed_part:
         return "it is optional and still ships with apex, so change the import only to do without"
     return ""
+
+
+def _needs_kernels(group: Group) -> bool:
+    """Subclasses call the kernels, and contrib's FP16_Optimizer passes them extra arguments."""
+    module = group.module
+    if not any("optimizers" in part for item in group.imports for part in item.parts):
+        return False
+    wraps = any("FP16_Optimizer" in gap for item in apex_imports(module) for gap in item.gaps)
+    return wraps or bool(re.search(_KERNELS, module.source.text))
 
 
 def _is_taken(module: Module, group: Group) -> bool:
