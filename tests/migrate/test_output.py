@@ -1,0 +1,206 @@
+"""The exact code that the migration writes, what it reports, and what it leaves alone."""
+
+import pytest
+
+from tests.migrate import harness
+
+BEFORE = """\
+import torch
+
+
+def train(args, model, loader):
+    optimizer = torch.optim.AdamW(model.parameters())
+    # Before DataParallel.
+    if args.fp16:
+        try:
+            from apex import amp
+        except ImportError:
+            raise ImportError("fp16 needs apex")
+        model, optimizer = amp.initialize(model, optimizer, opt_level=args.level)
+
+    for step, batch in enumerate(loader):
+        batch = batch.to(args.device)
+        loss = model(batch)  # the model returns its loss
+        loss = loss / args.window
+
+        if args.fp16:
+            with amp.scale_loss(loss, optimizer) as scaled_loss:
+                scaled_loss.backward()
+        else:
+            loss.backward()
+        if (step + 1) % args.window == 0:
+            if args.fp16:
+                torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1.0)
+            else:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            model.zero_grad()
+    with torch.no_grad():
+        return model(args.held_out)
+"""
+AFTER = """\
+import torch
+
+
+def train(args, model, loader):
+    optimizer = torch.optim.AdamW(model.parameters())
+    # Before DataParallel.
+    scaler = torch.amp.GradScaler("cuda", enabled=bool(args.fp16) and args.level != "O0")
+
+    for step, batch in enumerate(loader):
+        batch = batch.to(args.device)
+        with torch.autocast("cuda", dtype=torch.float16, enabled=scaler.is_enabled()):
+            loss = model(batch)  # the model returns its loss
+        loss = loss / args.window
+
+        scaler.scale(loss).backward()
+        if (step + 1) % args.window == 0:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad()
+    with torch.no_grad():
+        return model(args.held_out)
+"""
+TWO_FILES = {
+    "main.py": """\
+import torch
+from apex import amp
+from loop import epoch
+
+def main(model, data):
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()))
+    epoch(model, optimizer, data)
+""",
+    "loop.py": """\
+from apex import amp
+
+def epoch(model, optimizer, data):
+    for x in data:
+        optimizer.zero_grad()
+        with amp.scale_loss(model(x), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+""",
+}
+
+
+def migrated(tmp_path, code, **options):
+    result = harness.migrate(harness.write(tmp_path, {"train.py": code}), **options)
+    return harness.read(tmp_path)["train.py"], result
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["LF", "CRLF"])
+def test_a_typical_script(tmp_path, newline):
+    code, _ = migrated(tmp_path, BEFORE.replace("\n", newline), device_type="cuda")
+    assert code == AFTER.replace("\n", newline)
+
+
+def test_changes_in_meaning_are_reported_at_their_lines(tmp_path):
+    (tmp_path / "requirements.txt").write_text("torch\napex==0.1\napexcharts\n")
+    code, result = migrated(tmp_path, BEFORE)
+    notes = {note.message.split()[1]: note for note in result.notes}
+    assert notes.keys() == {"opt", "cast", "this"}
+    assert "held_out" in code.splitlines()[notes["cast"].line - 1]
+    assert (notes["this"].path.name, notes["this"].line) == ("requirements.txt", 2)
+
+
+def test_an_old_torch_gets_the_old_spelling(tmp_path):
+    code, _ = migrated(tmp_path, BEFORE, device_type="cuda", target_torch=(1, 13))
+    assert "scaler = torch.cuda.amp.GradScaler(enabled=bool(args.fp16)" in code
+    assert "with torch.cuda.amp.autocast(enabled=scaler.is_enabled()):" in code
+
+
+def test_an_old_torch_is_warned_that_the_shim_needs_a_newer_one(tmp_path):
+    static = BEFORE.replace("opt_level=args.level", "loss_scale=128")
+    _, result = migrated(tmp_path, static, device_type="cuda", target_torch=(1, 13))
+    assert "needs torch 2.4" in harness.messages(result, "APEX003")
+
+
+def test_the_reason_for_the_shim_names_its_line_and_a_remedy(tmp_path):
+    code, result = migrated(tmp_path, BEFORE.replace("opt_level=args.level", "loss_scale=128"))
+    [reason] = [note for note in result.notes if note.code == "APEX002"]
+    assert "loss_scale=128" in code.splitlines()[reason.line - 1]
+    assert reason.message.endswith("to go native, leave it out")
+
+
+@pytest.mark.parametrize("to", ["native", "shim"])
+@pytest.mark.parametrize("name", TWO_FILES)
+def test_half_of_a_group_is_never_converted(tmp_path, name, to):
+    result = harness.migrate(harness.write(tmp_path, TWO_FILES) / name, to=to)
+    [other] = TWO_FILES.keys() - {name}
+    assert harness.read(tmp_path) == TWO_FILES
+    assert f"together with {other}" in harness.messages(result, "APEX001")
+
+
+def test_each_script_is_decided_on_its_own(tmp_path):
+    serve = "from apex import amp\nmodel = amp.initialize(load(), opt_level='O3')\n"
+    harness.migrate(harness.write(tmp_path, {**TWO_FILES, "serve.py": serve}))
+    files = harness.read(tmp_path)
+    assert files["serve.py"] == serve.replace("apex", "amp_shim")
+    assert "amp_shim" not in files["main.py"] + files["loop.py"]
+
+
+def test_a_hook_that_only_a_registry_loads_keeps_its_package_on_the_shim(tmp_path):
+    files = {f"pkg/{name}": text for name, text in TWO_FILES.items()}
+    files["pkg/__init__.py"] = ""
+    files["pkg/hook.py"] = "from apex import amp\n\ndef save():\n    return amp.state_dict()\n"
+    harness.migrate(harness.write(tmp_path, files))
+    assert all("amp_shim" in text for text in harness.read(tmp_path).values() if text)
+
+
+def test_a_file_that_does_not_parse_keeps_its_program_off_the_native_form(tmp_path):
+    files = {**TWO_FILES, "clip.py": "print 'clipping', p.grad\n"}
+    files["loop.py"] = "import clip\n" + files["loop.py"]
+    result = harness.migrate(*(harness.write(tmp_path, files) / name for name in TWO_FILES))
+    assert "clip.py" in harness.messages(result, "APEX002")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("from apex import amp as a\na.init()\n", "from amp_shim import amp as a\na.init()\n"),
+        ("import apex.amp as amp\namp.init()\n", "import amp_shim as amp\namp.init()\n"),
+        ("import apex\napex.amp.init()\n", "import amp_shim as apex\napex.amp.init()\n"),
+        ("import apex.amp\napex.amp.init()\n", "import amp_shim as apex\napex.amp.init()\n"),
+        ("from apex.amp import init\ninit()\n", "from amp_shim.amp import init\ninit()\n"),
+        (
+            "from apex.amp._amp_state import _amp_state\n_amp_state.handle\n",
+            "from amp_shim.amp import _amp_state\n_amp_state.handle\n",
+        ),
+        (
+            "import apex\napex.amp.init()\napex.pyprof.go()\n",
+            "import amp_shim\nimport apex\namp_shim.amp.init()\napex.pyprof.go()\n",
+        ),
+        (
+            "try:\n    import amp_C\n    from apex import amp\n"
+            "except ImportError:\n    amp = amp_C = None\namp.init(amp_C)\n",
+            "from amp_shim import amp\ntry:\n    import amp_C\n"
+            "except ImportError:\n    amp_C = None\namp.init(amp_C)\n",
+        ),
+    ],
+)
+def test_import_swap(tmp_path, before, after):
+    assert migrated(tmp_path, before)[0] == after
+    assert not harness.migrate(tmp_path).changes
+
+
+def test_an_internal_that_the_shim_lacks_needs_a_person(tmp_path):
+    _, result = migrated(tmp_path, "from apex.amp.scaler import LossScaler\nLossScaler(8)\n")
+    assert "scaler.LossScaler" in harness.messages(result, "APEX001")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.py": "from mxnet.contrib import amp\nwith amp.scale_loss(loss, trainer) as s: pass\n"},
+        {"a.py": "from torch.cuda import amp\n# from apex import amp\namp.initialize(m, o)\n"},
+        {"a.py": "from apex import amp\namp.initialize(1)\n", "apex.py": "import math as amp\n"},
+        {"apex/amp/__init__.py": "", "apex/parallel/ddp.py": "from apex import amp\namp.init()\n"},
+    ],
+    ids=["MXNet", "torch", "own module", "vendored"],
+)
+def test_what_is_not_apex_is_left_alone(tmp_path, files):
+    harness.migrate(harness.write(tmp_path, {**files, "b.py": ""}))
+    assert harness.read(tmp_path) == {**files, "b.py": ""}
