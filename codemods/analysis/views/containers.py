@@ -115,9 +115,11 @@ def each(run: Run, items: Items, change: Callable[[Values], Values]) -> Items:
     if not items.rest:
         return Items(head)
     rest = change(transform(items.rest, lambda data: data.at(EACH, slot)))
-    if len(run.writes) > count:  # The next element may read what this one wrote.
+    made = len(run.writes)
+    if made > count:  # The next element may read what this one wrote.
         change(_rest(items, 0, math.inf, slot.walk, 1))
-    rest = transform(rest, lambda data: data.at(slot, EACH))
+    repeats = run.writes[made:]
+    rest = transform(rest, lambda d: d.at(slot, EACH)._replace(spared=d.spared.union(repeats)))
     return Items(head, rest, start=items.start, ordered=items.ordered)
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from codemods.analysis.module import Module
-from codemods.analysis.views import leads, roots
+from codemods.analysis.views import functions, leads, roots
 from codemods.analysis.views.calls import Skipped
 from codemods.analysis.views.outline import outline
 from codemods.analysis.views.roots import Root
@@ -112,6 +112,8 @@ class Exploration:
         if isinstance(callee, Imported):
             return self.context.symbols.mentions(callee, leads.makes_pieces)
         assert isinstance(callee, Closure | Instance)
+        if isinstance(callee, Closure) and functions.grad_mode(Run(self.context), callee) is False:
+            return True
         module = callee.module if isinstance(callee, Closure) else callee.cls.module
         return module is not self.module and leads.makes_pieces(module.source.text)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from codemods.analysis.scopes import Function
 from codemods.analysis.views import conditions, hints, tensors
-from codemods.analysis.views.state import Frame, join
+from codemods.analysis.views.state import RESULT, Frame, join
 from codemods.analysis.views.values import (
     NONE,
     Arguments,
@@ -47,18 +47,19 @@ def enter(run: Run, callee: Closure, arguments: Arguments | None) -> Values:
         line, loops, run.loops = run.line, run.loops, []
         run.stack.append(frame)
         if isinstance(node, ast.Lambda):
-            frame.returned = run.evaluate(frame, node.body)
+            run.state.variables[frame, RESULT] = run.evaluate(frame, node.body)
         else:
             run.execute(frame, node.body)
         run.stack.pop()
         run.line, run.loops = line, loops
         run.state = join(run.state, frame.exits)
     run.state.alive = True  # A stub that only raises is overridden somewhere.
+    result = run.state.variables.pop((frame, RESULT), ())
     if not frame.captured:
         run.state.variables = {k: v for k, v in run.state.variables.items() if k[0] is not frame}
     if frame.yielded:
         return (Items(rest=frame.yielded, ordered=False),)
-    return run.memory.bounded(frame.returned) or unknown()
+    return run.memory.bounded(result) or unknown()
 
 
 def grad_mode(run: Run, callee: Closure) -> bool | None:
@@ -104,7 +105,7 @@ def outputs(run: Run, result: Values, arguments: Arguments, cut: Cut, began: int
 
     def is_view(data: Data) -> bool:
         is_input = data.storage in storages and data.link is Link.GRAPH and not data.route
-        return is_input or any(inner.time > began for inner in data.cuts)
+        return is_input or data.is_view or any(inner.time > began for inner in data.cuts)
 
     def output(value: Value, always_view: bool) -> Value:
         if isinstance(value, Items):

@@ -52,6 +52,7 @@ _BINDING = re.compile(
 )
 _COMPREHENSION = re.compile(r" for (\w[\w, ]*?) in (.*)")
 _NO_GRAD = re.compile(r"\n([ \t]*)with [^\n]*(?:no_grad|inference_mode|set_grad_enabled)\(")
+_WITHOUT_GRAD = re.compile(r"@torch\.(?:no_grad|inference_mode)\(\)\s+def (\w+)")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _OPERAND = re.compile(r"(?<![\w.])([A-Za-z_][\w.]*)(?![\w.(])")
 _CALLEE = re.compile(r"([\w.]+)\(")
@@ -161,7 +162,9 @@ class _Function:
             elif self._gives_piece(value, is_loop, len(names) > 1, offset):
                 yield offset
                 return
-            elif not is_loop:
+            elif is_loop:
+                written.update(dict.fromkeys(_OPERAND.findall(value), offset))
+            else:
                 yield from self._follow(match, written, offset)
 
     def _base_written(self, loop: re.Match[str], written: dict[str, int]) -> Iterator[int]:
@@ -231,6 +234,10 @@ class _Function:
         if callee is None:
             return False
         root, *rest = callee[1].split(".")
+        if root == "super":
+            return several
+        if [root, *rest][-1] in _WITHOUT_GRAD.findall(self.text):
+            return True  # Ours, but any view that it gives is one not to be written.
         if root != "self":
             is_constructor = [root, *rest][-1][:1].isupper()
             return not is_constructor and root in _imported(self.text)

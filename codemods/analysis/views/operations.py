@@ -101,7 +101,7 @@ NEW_TENSOR = (
         addcmul addcdiv lerp cross_entropy nll_loss avg_pool2d adaptive_avg_pool2d cdist inverse
         remainder fmod floor_divide nan_to_num amax amin pixel_shuffle cosine_similarity
     """)
-) - _names("copy fill zero setitem getitem where")
+) - _names("copy fill zero setitem getitem where split_copy unbind_copy")
 #: Methods that numpy's arrays have too.
 ARRAY_METHODS = _names("""
     reshape flatten ravel squeeze transpose swapaxes diagonal sum mean std var prod cumsum cumprod
@@ -112,7 +112,7 @@ TENSOR_METHODS = (
     VIEWS
     | SAVES_RESULT
     | _names("""
-        chunk unbind size dim numel contiguous clone detach cpu cuda float half double long type_as
+        size dim numel contiguous clone detach cpu cuda float half double long type_as
         clamp abs pow square sin cos log norm masked_fill gather matmul mul flip device
         requires_grad new new_zeros new_ones
     """)

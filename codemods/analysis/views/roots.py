@@ -10,6 +10,7 @@ from typing import TypeAlias
 from codemods.analysis.module import Module
 from codemods.analysis.scopes import Function
 from codemods.analysis.views import conditions, functions, objects
+from codemods.analysis.views.hints import last_name
 from codemods.analysis.views.outline import outline
 from codemods.analysis.views.run import Context, Run, TooLongError
 from codemods.analysis.views.state import Frame
@@ -54,6 +55,11 @@ def callers(module: Module, function: Function) -> list[Root]:
     # An object is made in one method and called in another.
     found = around(module, _mentions(module, cls.name))
     owners = {nestings[root].cls for root in found if root and root.name == "__init__"} - {cls}
+    owners |= {
+        nesting.cls
+        for nesting in nestings.values()
+        if nesting.cls and cls.name in map(last_name, nesting.cls.bases)
+    }
     return [*found, *(f for f, nesting in nestings.items() if nesting.cls in owners - {None})]
 
 
@@ -96,7 +102,7 @@ def _function(run: Run, module: Module, function: Function) -> Values:
     if _OFF_FOR_FILE.search(module.source.text):
         run.state.grad_on = False
     result = functions.enter(run, callee, None)
-    run.memory.use(result, tracked=functions.grad_mode(run, callee) is not False)
+    run.memory.use(result, tracked=False)
     return result
 
 

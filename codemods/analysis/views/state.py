@@ -39,7 +39,6 @@ class Frame:
     foreign: set[str] = field(default_factory=set)
     #: Whether a function made in it may still need its variables after it ends.
     captured: bool = False
-    returned: Values = ()
     yielded: Values = ()
     exits: list[State] = field(default_factory=list)
     raises: list[State] = field(default_factory=list)
@@ -52,6 +51,8 @@ class Frame:
         return Site(self.module, self.function, node)
 
 
+#: The variable that holds what a function returns.
+RESULT = "return"
 #: A variable, or an attribute of an object.
 Variable: TypeAlias = tuple[Frame | Instance, str]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from codemods.analysis.scopes import Function, bound_name
 from codemods.analysis.views import conditions, containers, objects, operations, tensors, writes
 from codemods.analysis.views.hints import last_name
-from codemods.analysis.views.state import Frame, State, join
+from codemods.analysis.views.state import RESULT, Frame, State, join
 from codemods.analysis.views.values import (
     OTHER,
     Class,
@@ -67,7 +67,10 @@ def _statement(run: Run, frame: Frame, node: ast.stmt) -> None:
         case ast.Match():
             _match(run, frame, node)
         case ast.Return(value):
-            frame.returned = union(frame.returned, run.evaluate(frame, value) if value else ())
+            values = run.evaluate(frame, value) if value else ()
+            run.state.variables[frame, RESULT] = values
+            if len(run.stack) == 1:  # The caller is unknown.
+                run.memory.use(values)
             _leave(run, frame.exits)
         case ast.Break() | ast.Continue() if run.loops:
             loop = run.loops[-1]

@@ -61,7 +61,9 @@ def compute(
     memory.use((*first, *others), tracked=tracked)
     kind = max([kind, *(data.kind for data in operands)])
     tracked = tracked and kind is not Kind.NUMPY
-    result = new(kind, max([grad, *map(memory.grad, operands)]) if tracked else Grad.NO)
+    result = new(
+        kind, max([grad, *map(memory.grad, _not_scalars(operands))]) if tracked else Grad.NO
+    )
     result.storage.given = operation != "call" and any(data.storage.given for data in operands)
     if operation in operations.COMPARISONS:
         return (result._replace(dtype="bool"),)
@@ -72,18 +74,33 @@ def compute(
     return (result,)
 
 
+def _not_scalars(operands: list[Data]) -> list[Data]:
+    """Beside a tensor, an argument or attribute of unknown type is most often a number."""
+    if not any(data.kind is Kind.TENSOR for data in operands):
+        return operands
+    return [
+        data
+        for data in operands
+        if data.kind is not Kind.UNKNOWN or data.grad is Grad.YES or not data.storage.shared
+    ]
+
+
 def arithmetic(run: Run, operation: str, left: Values, right: Values) -> Values:
     if TEXT in left or right == (TEXT,):
         run.memory.use((*left, *right), tracked=False)
         return (TEXT,)
     if data_in((*left, *right)):
-        return compute(run, operation, left, right)
+        # Strings, lists and paths have `+`, `*`, `/` and `%` too, but not with a number.
+        is_numeric = operation in ("sub", "neg", "pow", "matmul") or (
+            operation in ("add", "div") and (is_number(left) or is_number(right))
+        )
+        return compute(run, operation, left, right, Kind.ARRAY if is_numeric else Kind.UNKNOWN)
     return (NUMBER,) if is_number(left) and is_number(right) else (OTHER,)
 
 
 def view(run: Run, frame: Frame, data: Data, node: ast.expr, operation: str) -> Data:
     """An ordinary view. It is a piece only if it is taken of one, or with gradients off."""
-    data = data._replace(owner=None) if data.owner else data
+    data = data._replace(is_view=True, owner=None)
     if data.storage.given and not run.state.grad_on:
         run.doubts.add(data.storage)
     if run.state.grad_on or data.cuts or data.kind in (Kind.UNKNOWN, Kind.NUMPY):

@@ -116,6 +116,7 @@ class Data(NamedTuple):
     grad: Grad = Grad.MAYBE
     link: Link = Link.GRAPH
     leaf: bool = False
+    is_view: bool = False
     #: Values of one storage with equal tags have one dtype. A string names it.
     dtype: object = None
     #: The attributes and keys that led here through objects of unknown type, and the nodes of

@@ -1,0 +1,130 @@
+"""Run the view rules on small programs, and execute them before and after the fix."""
+
+import re
+import textwrap
+import warnings
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from codemods import engine
+from codemods.analysis.project import Project
+from codemods.model import Options
+from codemods.rules import all_rules
+
+RULES = [rule for code, rule in all_rules().items() if code.startswith("VIEW")]
+VIEW_ERROR = re.compile(r"(is a view|view was created in \w+ mode) and .*modified inplace")
+IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n\n"
+
+
+def project(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(text.encode())
+    paths = [root / name for name in files]
+    return Project(root, paths, lambda folder: paths)
+
+
+def dedented(files):
+    return {name: textwrap.dedent(text).lstrip("\n") for name, text in files.items()}
+
+
+def check(root, files):
+    """The findings, which must be the same with the triggers off."""
+    result = engine.check(project(root, files), RULES, Options())
+    untriggered = [replace(rule, triggers=()) for rule in RULES]
+    again = engine.check(project(root, files), untriggered, Options())
+    assert (result.errors, again.errors) == ({}, {})
+    assert result.remaining == again.remaining
+    return result.remaining
+
+
+def fix(root, files):
+    """The new texts, and the findings that are left."""
+    result = engine.migrate(project(root, files), RULES, Options())
+    assert result.errors == {}
+    changed = {p.relative_to(root).as_posix(): c[1].text for p, c in result.changes.items()}
+    return files | changed, result.remaining
+
+
+def marked(files):
+    """(file, line, code) for each line that ends in a comment with a rule's code."""
+    return sorted(
+        (name, number, code)
+        for name, text in files.items()
+        for number, line in enumerate(text.splitlines(), 1)
+        for code in re.findall(r"VIEW\d{3}", line.partition("  # ")[2])
+    )
+
+
+def places(root, findings):
+    return sorted((f.path.relative_to(root).as_posix(), f.line, f.code) for f in findings)
+
+
+def load(source):
+    namespace = {"__name__": "program"}
+    exec(compile(source, "program.py", "exec"), namespace)
+    return namespace["f"]
+
+
+def observe(function, *, grad=True, dtype=torch.float32):
+    """What `function(x)` returns, what it leaves in `x`, and the gradient of both."""
+    torch.manual_seed(0)
+    leaf = torch.linspace(-1.1, 1.9, 36, dtype=dtype).reshape(6, 6).requires_grad_(grad)
+    x = leaf * 1.5
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result = function(x)
+        outputs = [*result, x] if isinstance(result, tuple | list) else [result, x]
+        total = sum((out.float() * 0.1).sin().sum() for out in outputs)
+        if total.requires_grad:
+            total.backward()
+    return [(out.detach(), out.requires_grad) for out in outputs], leaf.grad
+
+
+def raises_view_error(function):
+    try:
+        observe(function)
+    except RuntimeError as error:
+        if VIEW_ERROR.search(str(error)):
+            return True
+        raise
+    return False
+
+
+def intended(source):
+    """What the author meant: what a torch would do that let every view be written."""
+    copy_on_save = torch.autograd.graph.saved_tensors_hooks(lambda t: t.clone(), lambda t: t)
+    with _OrdinaryViews(), _copying_functions(), copy_on_save:
+        return observe(load(source))
+
+
+class _OrdinaryViews(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name not in ("split", "split_with_sizes", "chunk", "unbind"):
+            return func(*args, **kwargs)
+        whole = args[0]
+        dim = kwargs.get("dim", next(iter(args[1 if name == "unbind" else 2 :]), 0))
+        if name == "unbind":
+            return tuple(whole.select(dim, index) for index in range(whole.size(dim)))
+        sizes = [piece.size(dim) for piece in func(*args, **kwargs)]
+        return tuple(whole.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes))
+
+
+@contextmanager
+def _copying_functions():
+    apply = torch.autograd.Function.apply.__func__
+
+    def copying(cls, *args, **kwargs):
+        result = apply(cls, *args, **kwargs)
+        return result.clone() if torch.is_tensor(result) else tuple(t.clone() for t in result)
+
+    with (
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(copying)),
+        mock.patch.object(torch.nn.Module, "register_full_backward_hook"),
+    ):
+        yield
