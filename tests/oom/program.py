@@ -3,6 +3,7 @@
 With ``--serve`` it forks a run for each line of options on stdin, to import torch only once.
 """
 
+import gc
 import json
 import os
 import re
@@ -139,6 +140,9 @@ def serve():
     """Returns only in a child, which then lives and dies as a program of its own."""
     import amp_shim  # noqa: F401
 
+    loss_of(build(), 1, {}).backward()  # More lazy imports.
+    gc.collect()
+    gc.freeze()  # Saves each child a second of going through torch's objects.
     for line in sys.stdin:
         options = json.loads(line)
         if pid := os.fork():

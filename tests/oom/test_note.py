@@ -42,7 +42,7 @@ def test_a_memory_fraction_caps_the_room():
 
 
 def test_remedies_for_a_gpu():
-    failure = _failure.recognise(torch.cuda.OutOfMemoryError(CUDA_MESSAGE))
+    failure = _failure.recognise(RuntimeError(CUDA_MESSAGE.replace("GPU 1", "GPU 0")))
     diagnosis = replace(
         _diagnosis.diagnose(failure, [], reserve=0),
         failure=replace(failure, phase=_failure.Phase.FORWARD),
@@ -52,7 +52,7 @@ def test_remedies_for_a_gpu():
         rows=12,
     )
     note = " ".join(_note.write(1, diagnosis).split())
-    for expected in ["on cuda:1", "size by 4", "Mixed precision", "expandable", "nvidia-smi"]:
+    for expected in ["on cuda:0", "size by 4", "Mixed precision", "expandable", "nvidia-smi"]:
         assert expected in note
 
 
