@@ -49,6 +49,9 @@ FORWARDS = {
         "logits = F.log_softmax(q @ k, -1)",
         "logits.masked_fill(mask, -1e9)",
         "mask.masked_fill(mask, -1e9)",
+        "biased_scores = q @ k + self.bias",
+        "biased_scores.masked_fill(mask, -1e9)",
+        "(q @ k / torch.FloatTensor([8])).masked_fill(mask, -1e9)",
         "torch.full_like(q @ k, -1e9, dtype=torch.float32)",
     ],
     "value chosen by type": [

@@ -6,7 +6,7 @@ import ast
 import re
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.flow import assigned, keyword, last_name, stores
+from codemods.analysis.native.flow import assigned, keyword, last_name, stores, values
 
 _CAST_DOWN = re.compile(r"(?:b|add|baddb)?mm|matmul|einsum|linear|conv\dd|half")
 # Autocast runs these in float32, or they make a tensor of the default type.
@@ -43,11 +43,14 @@ class _Tracer:
             case ast.BinOp(op=ast.MatMult()):
                 return True
             case ast.BinOp(left, ast.Mult() | ast.Div(), right):  # The other is mostly a number.
+                if any("Tensor(" in ast.unparse(v) for v in (right, *values(self.module, right))):
+                    return False
                 first = self.trace(left)
                 return self.trace(right) if first is None else first
             case ast.BinOp(left, ast.Add() | ast.Sub(), right):
-                both = self.trace(left), self.trace(right)
-                return False if False in both else both[0] or both[1]
+                # A bias or a mask is float32, and so is any sum with it.
+                terms = {self.trace(n) for n in (left, right) if not isinstance(n, ast.Constant)}
+                return terms.pop() if len(terms) == 1 else False
             case ast.Subscript(value) | ast.UnaryOp(operand=value):
                 return self.trace(value)
             case ast.Attribute(value, name) if _SAME_TYPE.fullmatch(name):
