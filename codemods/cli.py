@@ -82,6 +82,7 @@ def _shared_options(callback: CallbackT) -> CallbackT:
         _setting(
             "exclude", "PATTERNS", "Leave these files alone (as in .gitignore).", multiple=True
         ),
+        _setting("to", "[native|shim]", "With shim, only swap the imports.  [default: native]"),
         _setting("device-type", "TYPE", "The device that new code names.  [default: cuda]"),
         _setting("target-torch", "VERSION", "The oldest torch that new code must run on."),
         click.option(
@@ -110,7 +111,6 @@ def _shared_options(callback: CallbackT) -> CallbackT:
 
 @click.command("amp-migrate", cls=_DefaultCommand, context_settings=_CONTEXT)
 @click.option("--diff", is_flag=True, help="Print the change as a patch and write nothing.")
-@_setting("to", "[native|shim]", "With shim, only swap the imports.  [default: native]")
 @_shared_options
 @click.version_option(package_name="amp-shim", message="amp-migrate %(version)s")
 def main(paths: tuple[str, ...], diff: bool, **options: Any) -> None:

@@ -10,16 +10,17 @@ from difflib import Match, SequenceMatcher
 
 from codemods.source import Source
 
-# This many equal lines in a row end a change.
-_CALM = 3
+# difflib is trusted with a change of up to this many lines.
+_SMALL = 200
 
 
 class LocalMatcher(SequenceMatcher[Hashable]):
     """difflib's matcher, run on one change at a time. Over a whole file it is quadratic."""
 
-    def __init__(self, old: Sequence[Hashable], new: Sequence[Hashable]) -> None:
+    def __init__(self, old: Sequence[Hashable], new: Sequence[Hashable], calm: int = 3) -> None:
+        """``calm`` equal lines in a row end a change."""
         super().__init__(None, old, new)
-        self._old, self._new = old, new
+        self._old, self._new, self._calm = old, new, calm
 
     def get_matching_blocks(self) -> list[Match]:
         blocks: list[Match] = []
@@ -41,8 +42,11 @@ class LocalMatcher(SequenceMatcher[Hashable]):
                 i, j = i + 1, j + 1
                 continue
             next_i, next_j = self._end_of_change(i, j)
-            inside = SequenceMatcher(None, old[i:next_i], new[j:next_j]).get_matching_blocks()
-            yield from ((i + a, j + b, size) for a, b, size in inside if size)
+            if self._calm > 1:  # Otherwise the two sides of a change have no line in common.
+                sides = old[i:next_i], new[j:next_j]
+                is_small = max(map(len, sides)) <= _SMALL
+                inside = SequenceMatcher(None, *sides) if is_small else LocalMatcher(*sides, calm=1)
+                yield from ((i + a, j + b, n) for a, b, n in inside.get_matching_blocks() if n)
             i, j = next_i, next_j
 
     def _end_of_change(self, i: int, j: int) -> tuple[int, int]:
@@ -50,8 +54,8 @@ class LocalMatcher(SequenceMatcher[Hashable]):
         in_old: dict[Hashable, int] = {}
         in_new: dict[Hashable, int] = {}
         for step in range(max(len(self._old) - i, len(self._new) - j) + 1):
-            old = tuple(self._old[i + step : i + step + _CALM])
-            new = tuple(self._new[j + step : j + step + _CALM])
+            old = tuple(self._old[i + step : i + step + self._calm])
+            new = tuple(self._new[j + step : j + step + self._calm])
             in_old.setdefault(old, i + step)
             in_new.setdefault(new, j + step)
             for run in (old, new):
@@ -65,9 +69,9 @@ class LineMap:
 
     def __init__(self, old: Source, new: Source) -> None:
         self._old, self._new = old.lines, new.lines
-        stripped = ([line.strip() for line in side] for side in (old.lines, new.lines))
+        before, after = ([line.strip() for line in side] for side in (old.lines, new.lines))
         self._steps = [
-            step for step in LocalMatcher(*stripped).get_opcodes() if step[0] != "insert"
+            step for step in LocalMatcher(before, after).get_opcodes() if step[0] != "insert"
         ]
 
     def line(self, line: int) -> int:

@@ -98,7 +98,7 @@ def _entries(run: _Run, mode: Mode) -> Iterator[Entry]:
 
     for finding in result.fixed:
         assert finding.fix is not None
-        yield entry(finding, _kind_of_fix(finding, run.settings), finding.fix.summary)
+        yield entry(finding, _kind_of_fix(finding), finding.fix.summary)
     for note in result.notes:
         if not run.settings.ignores(note.code):
             yield entry(note, Kind.REASON if note.code == FALLBACK else Kind.NOTE, note.message)
@@ -119,9 +119,9 @@ def _source(run: _Run, path: Path, mode: Mode) -> Source | None:
         return None
 
 
-def _kind_of_fix(finding: Finding, settings: Settings) -> Kind:
+def _kind_of_fix(finding: Finding) -> Kind:
     assert finding.fix is not None
     if finding.code != MIGRATION:
         return Kind.FIXED
     fell_back = any(note.code == FALLBACK for note in finding.fix.notes)
-    return Kind.SHIM if fell_back or settings.to == "shim" else Kind.NATIVE
+    return Kind.SHIM if fell_back else Kind.NATIVE

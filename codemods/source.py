@@ -121,7 +121,7 @@ class Source:
 
     def _syntax_error(self, message: str, line: int | None) -> FileError:
         for number, text in enumerate(self.lines, 1):
-            if text.startswith("<<<<<<< "):
+            if text.startswith("<<<<<<< ") or (number == line and text.startswith("=======")):
                 return FileError(self.path, "holds the markers of a merge conflict", number)
             if "\0" in text:
                 return FileError(self.path, "holds a null byte", number)

@@ -79,7 +79,7 @@ class Magics:
         return '"""' + name + "\n" * breaks + '"""' if breaks else name
 
     def restore(self, cells: list[str]) -> list[str]:
-        """Raises ValueError unless every magic comes back exactly once."""
+        """A magic may go with a dead branch. Raises ValueError if one is repeated or torn."""
         hidden, prefixes = dict(self._hidden), dict(self._prefixes)
 
         def put_back(match: re.Match[str]) -> str:
@@ -91,8 +91,8 @@ class Magics:
             cells = [_STAND_IN.sub(put_back, cell) for cell in cells]
         except KeyError as error:
             raise ValueError("it would repeat a magic") from error
-        if hidden or prefixes:
-            raise ValueError("it would remove a magic")
+        if any(MARK in cell for cell in cells):
+            raise ValueError("it would part a magic from its statement")
         return cells
 
 

@@ -59,7 +59,7 @@ def _restore(original: list[str], printed: list[str], edited: list[str]) -> list
     if printed == original:
         return edited
     keys = [[line.lstrip() for line in side] for side in (printed, edited)]
-    for old, new, size in LocalMatcher(*keys).get_matching_blocks():
+    for old, new, size in LocalMatcher(keys[0], keys[1]).get_matching_blocks():
         for i, j in zip(range(old, old + size), range(new, new + size), strict=True):
             if edited[j] == printed[i]:
                 edited[j] = original[i]

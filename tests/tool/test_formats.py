@@ -87,9 +87,10 @@ def test_the_patch_of_a_project_elsewhere_applies_at_its_top(folder):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_comparison_always_leads_from_old_to_new(seed):
     pick = random.Random(seed)
-    for _ in range(200):
-        old = pick.choices("abcd", k=pick.randrange(40))
-        new = [line for kept in old for line in pick.choices([kept, "", kept + "x"], [8, 1, 1])[0]]
+    for size in [*range(100), 1000]:
+        old = pick.choices("abcd", k=size)
+        odds = [8, 1, 1] if size < 1000 else [0, 1, 8]  # The last is one long change.
+        new = [line for kept in old for line in pick.choices([kept, "", kept + "x"], odds)[0]]
         rebuilt = []
         for kind, i, next_i, j, next_j in LocalMatcher(old, new).get_opcodes():
             rebuilt += old[i:next_i] if kind == "equal" else new[j:next_j]

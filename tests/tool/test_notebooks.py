@@ -107,11 +107,14 @@ def test_an_edit_across_cells_is_refused(folder):
     assert folder.read("a.ipynb") == text
 
 
-@pytest.mark.parametrize(("copies", "cause"), [(0, "remove a magic"), (2, "repeat a magic")])
-def test_an_edit_that_loses_or_repeats_a_magic_is_refused(tmp_path, copies, cause):
-    source = storage.decode(tmp_path / "a.ipynb", notebook("!ls").encode())
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [(lambda text: text * 2, "repeat a magic"), (lambda text: text[3:], "part a magic")],
+)
+def test_an_edit_that_repeats_or_tears_a_magic_is_refused(tmp_path, edit, cause):
+    source = storage.decode(tmp_path / "a.ipynb", notebook("%time f()").encode())
     with pytest.raises(FileError, match=cause):
-        source.with_text(source.text * copies).encode()
+        source.with_text(edit(source.text)).encode()
 
 
 def test_reports_name_the_cell_or_its_line_in_the_json(folder):
