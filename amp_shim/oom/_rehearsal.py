@@ -71,12 +71,22 @@ class _Ledger(TorchDispatchMode):
             raise TimeoutError
         result = func(*args, **(kwargs or {}))
         if not func.is_view and (outputs := tensors_in(result)):
-            inputs = [id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))]
-            from_weights = bool(inputs) and all(map(self._is_fixed.get, inputs))
+            inputs = tensors_in((args, kwargs))
             for output in outputs:
-                self._enter(output, from_weights or self._is_weight_gradient(output))
+                fixed = self._is_weight_copy(output, inputs) or self._is_weight_gradient(output)
+                self._enter(output, fixed)
             self.moments.append((self._bytes[True], self._bytes[False]))
         return result
+
+    def _is_weight_copy(self, output: Tensor, inputs: list[Tensor]) -> bool:
+        """Made from weights alone, as a cast is, and not by repeating them for each example."""
+        sources = [tensor.untyped_storage() for tensor in inputs]
+        if not sources or not all(self._is_fixed.get(id(source)) for source in sources):
+            return False
+        # Twice, to allow for a cast from half to float32.
+        return _upper_bound(output.untyped_storage().nbytes()) <= 2 * sum(
+            _upper_bound(source.nbytes()) for source in sources
+        )
 
     def _is_weight_gradient(self, tensor: Tensor) -> bool:
         shape = tuple(sorted(map(_upper_bound, tensor.shape)))

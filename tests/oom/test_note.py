@@ -1,5 +1,6 @@
 """What can be checked in this process: a GPU's messages, and that nothing is kept alive."""
 
+import copy
 import gc
 import sys
 import weakref
@@ -97,6 +98,19 @@ def test_predicts_an_optimizers_state_without_touching_it(make):
     optimizer.step()
     states = optimizer.state.values()
     assert predicted.state == sum(value.nbytes for state in states for value in state.values())
+
+
+def test_rehearsal_tells_what_grows_with_the_batch():
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 16))
+    before = copy.deepcopy(model.state_dict())
+
+    def demand(rows):
+        call = _failure.Call(model, (torch.ones(rows, 16),), {})
+        return _rehearsal.rehearse_pass(call, True, torch.autocast("cpu", enabled=False))
+
+    assert demand(8000).peak(8) == pytest.approx(demand(1000).peak(), rel=0.02)
+    torch.testing.assert_close(model.state_dict(), before)
+    assert all(param.grad is None for param in model.parameters())
 
 
 def test_watching_keeps_nothing_alive():
