@@ -25,7 +25,8 @@ class Calls:
         self.program = program
         self._targets: dict[ast.Call, list[Function]] = {}
         self._callers: dict[Function, list[ast.Call]] = {}
-        self._found: dict[tuple[Function, object], ast.expr | None] = {}
+        self._search = cache(self._search_from)
+        self._first = cache(lambda function, test: next(filter(test, self._body(function)), None))
         self._body = cache(self._list_body)
         self._callees = cache(self._list_callees)
         self._mentions = cache(self._list_mentions)
@@ -207,18 +208,8 @@ class Calls:
 
     def find(self, call: ast.Call, test: Callable[[ast.expr], bool]) -> ast.expr | None:
         """The first expression that passes ``test`` in the functions that a call leads to."""
-        level = self.targets(call)
-        seen = set(level)
-        for _ in range(_DEPTH):
-            for function in level:
-                if (function, test) not in self._found:
-                    self._found[function, test] = next(filter(test, self._body(function)), None)
-                if found := self._found[function, test]:
-                    return found
-            deeper = dict.fromkeys(callee for f in level for callee in self._callees(f))
-            level = [function for function in deeper if function not in seen]
-            seen.update(level)
-        return None
+        found = (self._search(function, test) for function in self.targets(call))
+        return next(filter(None, found), None)
 
     def leads_to(self, node: ast.expr, test: Callable[[ast.expr], bool]) -> bool:
         """Whether an expression passes ``test``, or calls code that does."""
@@ -227,6 +218,18 @@ class Calls:
     def does(self, statement: ast.stmt, test: Callable[[ast.expr], bool]) -> ast.expr | None:
         """The first expression of a statement that ``leads_to`` a pass of ``test``."""
         return next((node for node in expressions(statement) if self.leads_to(node, test)), None)
+
+    def _search_from(self, start: Function, test: Callable[[ast.expr], bool]) -> ast.expr | None:
+        level, seen = [start], {start}
+        for _ in range(_DEPTH):
+            for function in level:
+                found: ast.expr | None = self._first(function, test)
+                if found:
+                    return found
+            deeper = dict.fromkeys(callee for f in level for callee in self._callees(f))
+            level = [function for function in deeper if function not in seen]
+            seen.update(level)
+        return None
 
     def _list_body(self, function: Function) -> list[ast.expr]:
         return [node for statement in flatten(function.body) for node in expressions(statement)]

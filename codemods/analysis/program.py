@@ -23,7 +23,7 @@ Routine: TypeAlias = Function | ast.Module
 class Program:
     def __init__(self, project: Project, paths: Iterable[Path]) -> None:
         self.project = project
-        self.paths = sorted(paths)
+        self.texts = {path: _text(project, path) for path in sorted(paths)}
         self._owners: dict[ast.AST, Module] = {}
         self._meanings: dict[ast.AST, list[names.Meaning]] = {}
         self._mentions: dict[str, list[Module]] = {}
@@ -39,15 +39,9 @@ class Program:
     def mentioning(self, word: str) -> list[Module]:
         """The files whose text holds ``word``. Only these are parsed."""
         if word not in self._mentions:
-            modules = (self.project.try_module(p) for p in self.paths if word in self.text(p))
+            modules = (self.project.try_module(p) for p, text in self.texts.items() if word in text)
             self._mentions[word] = [self.add(module) for module in modules if module]
         return self._mentions[word]
-
-    def text(self, path: Path) -> str:
-        try:
-            return self.project.source(path).text
-        except FileError:
-            return ""
 
     def module(self, node: ast.AST) -> Module:
         return self._owners[node]
@@ -170,3 +164,10 @@ def _by_name(module: Module) -> dict[str, list[ast.expr]]:
     for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
         index[last_name(node)].append(node)
     return index
+
+
+def _text(project: Project, path: Path) -> str:
+    try:
+        return project.source(path).text
+    except FileError:
+        return ""

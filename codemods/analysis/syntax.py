@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from codemods.analysis.scopes import Function
 
 Loop: TypeAlias = ast.For | ast.AsyncFor | ast.While
+
+_expressions: WeakKeyDictionary[ast.stmt, list[ast.expr]] = WeakKeyDictionary()
 
 _PURE_CALLS = frozenset({"bool", "format", "get", "getattr", "hasattr", "int", "is_available"})
 _PURE_CALLS |= {"isinstance", "len", "lower", "startswith", "str", "upper"}
@@ -75,16 +78,18 @@ def flatten(statements: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
             yield from flatten(block)
 
 
-def expressions(statement: ast.stmt) -> list[ast.expr]:
+def expressions(statement: ast.stmt) -> Sequence[ast.expr]:
     """The expressions of a statement outside its blocks, operands before their operations."""
-    found, pending = [], list(ast.iter_child_nodes(statement))
-    while pending:
-        node = pending.pop()
-        if not isinstance(node, ast.stmt):
-            pending.extend(ast.iter_child_nodes(node))
-            if isinstance(node, ast.expr):
-                found.append(node)
-    return found[::-1]
+    if statement not in _expressions:
+        found, pending = [], list(ast.iter_child_nodes(statement))
+        while pending:
+            node = pending.pop()
+            if not isinstance(node, ast.stmt):
+                pending.extend(ast.iter_child_nodes(node))
+                if isinstance(node, ast.expr):
+                    found.append(node)
+        _expressions[statement] = found[::-1]
+    return _expressions[statement]
 
 
 def calls(statement: ast.stmt) -> list[ast.Call]:

@@ -71,8 +71,8 @@ def _to_shim(group: Group, reason: Finding, project: Project, options: Options) 
 
 def _check_readable(group: Group, program: Program) -> None:
     """A file that does not parse may hold a step or a clip that we would leave as it is."""
-    for path in program.paths:
-        trains = re.search(r"apex|amp\.|\.step\(|\.grad\b|clip_grad", program.text(path))
+    for path, text in program.texts.items():
+        trains = re.search(r"apex|amp\.|\.step\(|\.grad\b|clip_grad", text)
         if trains and program.project.try_module(path) is None:
             raise Obstacle(
                 group.lead.first, f"{path.name} is part of this program and does not parse"

@@ -18,6 +18,7 @@ from codemods.analysis.syntax import (
     is_store,
     last_name,
     parts,
+    position,
     receiver,
     root,
 )
@@ -57,7 +58,7 @@ class Forwards:
                     )
                 self.marks = dict.fromkeys(found.statements, unit) | self.marks
         for unit in units:
-            self._mark_strays(unit)
+            (self._mark_strays if unit.backwards else self._mark_every_run)(unit)
         for routine in dict.fromkeys(map(self.program.routine, self.marks)):
             self._mark_consumers(routine)
 
@@ -194,6 +195,17 @@ class Forwards:
             is_training = program.routine(call) in trainers and not self._evaluates(call)
             if is_training and is_in_loop and not is_loss and not self.switch.is_off(call):
                 self.marks.setdefault(statement, unit)
+
+    def _mark_every_run(self, unit: Unit) -> None:
+        for call in self.ops.runs():
+            setups = (
+                s
+                for s in self.ops.setup_calls
+                if self.program.routine(s) is self.program.routine(call)
+            )
+            is_too_early = any(position(call) < position(setup) for setup in setups)
+            if not (is_too_early or self.switch.is_off(call)):
+                self.marks.setdefault(self.program.statement(call), unit)
 
     def _mark_consumers(self, routine: Routine) -> None:
         """apex also cast for code that merely looks at the model's fp16 outputs."""

@@ -57,7 +57,10 @@ class Gradients:
         self._check_o2(reads.timeline, patch)
         for statement in list(reads.timeline.before):
             read = self._read(statement, reads.timeline)
-            if read is not None and not self._unscale(statement, reads):
+            is_leftover = Grads.FRESH not in reads.timeline.before[statement]
+            if read is None or (is_leftover and reads.timeline.is_over(statement)):
+                continue
+            if not self._unscale(statement, reads):
                 self._adjust(read, reads)
         return reads
 
@@ -89,7 +92,7 @@ class Gradients:
     def _read(self, statement: ast.stmt, timeline: Timeline) -> ast.expr | None:
         """What, in this statement, may read gradients while they are scaled."""
         states = timeline.before[statement]
-        if not states & {*SCALED, Grads.MIXED, Grads.STALE} or timeline.is_over(statement):
+        if not states & {*SCALED, Grads.MIXED, Grads.STALE}:
             return None
         if any(call in unit.steps for unit in self.units for call in calls(statement)):
             return None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from codemods.analysis.names import import_path, qualified, within
 from codemods.analysis.scopes import bound_name
 from codemods.analysis.syntax import flatten, is_constant, is_load, is_pure, last_name
-from codemods.edits import Code, Replace, Unwrap
+from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.migration.patch import Patch, is_probe
 from codemods.migration.uses import AmpFile, member_of_amp
 
@@ -36,6 +36,13 @@ def flags_of(guard: ast.Try) -> list[ast.Name]:
         for target, value in _pairs(statement)
         if is_constant(value, True, False, 0, 1)
     ]
+
+
+def keep_package(file: AmpFile, patch: Patch) -> None:
+    """Turn ``import apex.amp`` into ``import apex`` where the rest of apex is still needed."""
+    for alias in file.shared_imports:
+        patch.add(Insert(file.module.statement(alias), "import apex"))
+        patch.remove(alias)
 
 
 def note_flags(file: AmpFile, guard: ast.Try, patch: Patch) -> None:

@@ -53,12 +53,7 @@ def check_casts(regions: Regions, switch: Switch, patch: Patch) -> None:
 
 def _evaluations(regions: Regions, ops: Operations) -> Iterator[ast.Call]:
     program = ops.program
-    for holder in ops.models.holders:
-        call = program.call_of(holder) or program.call_of(program.parent(holder) or holder)
-        if call and ops.is_forward(call):
-            is_in_module = getattr(program.routine(call), "name", "") in ("forward", "__call__")
-            if not (is_in_module or regions.covers(call)):
-                yield call
+    yield from (call for call in ops.runs() if not regions.covers(call))
     for node in ops.models.exits:
         call = program.call_around(node)
         is_unseen = call and (ops.is_opaque(call) or EVALUATES.search(last_name(call)))

@@ -10,15 +10,16 @@ from codemods.analysis.calls import Calls
 from codemods.analysis.program import Program
 from codemods.analysis.syntax import last_name
 from codemods.migration import hazards, members, unimport
-from codemods.migration.backwards import read_backward
+from codemods.migration.backwards import Backward, read_backward
 from codemods.migration.forwards import Forwards
 from codemods.migration.gradients import Gradients
+from codemods.migration.inference import rewrite_inference
 from codemods.migration.masters import rewrite_masters
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
-from codemods.migration.patch import Patch, names_in
+from codemods.migration.patch import Patch
 from codemods.migration.regions import Regions
-from codemods.migration.setups import note_level, read_setup, remove_setup
+from codemods.migration.setups import Setup, note_level, read_setup, remove_setup
 from codemods.migration.spelling import Spelling
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit, note_other_optimizers, trace
@@ -49,6 +50,34 @@ def _rewrite(uses: Sequence[Use], answers: Mapping[ast.expr, bool], spelling: Sp
     setups = [read_setup(call, calls) for call in called["initialize"]]
     backwards = [read_backward(call, program) for call in called["scale_loss"]]
     switch = Switch(calls, called["initialize"], answers)
+    if not (backwards or any(setup.optimizers for setup in setups)):
+        _refuse_members_of_training(uses)
+        rewrite_inference(setups, switch, spelling)
+    else:
+        _rewrite_training(uses, setups, backwards, switch, spelling)
+    for use in uses:
+        if use.member in members.CASTS:
+            members.rewrite_cast(use, spelling, patch)
+
+
+def _refuse_members_of_training(uses: Sequence[Use]) -> None:
+    for use in uses:
+        if use.member in ("master_params", *members.CHECKPOINTS):
+            raise Obstacle(use.node, f"`amp.{use.member}` has no native form without an optimizer")
+
+
+def _rewrite_training(
+    uses: Sequence[Use],
+    setups: Sequence[Setup],
+    backwards: Sequence[Backward],
+    switch: Switch,
+    spelling: Spelling,
+) -> None:
+    patch, program, calls = spelling.patch, switch.program, switch.calls
+    for setup in setups:
+        if setup.optimizers is None:
+            reason = "this `initialize` has no optimizer, in a program that also trains with amp"
+            raise Obstacle(setup.call, reason, "delete it and run its model under torch.autocast")
     units = trace(setups, backwards, switch)
     ops = Operations(calls, setups)
     reads = [Gradients(unit, units, ops, switch).plan(patch) for unit in units]
@@ -61,15 +90,12 @@ def _rewrite(uses: Sequence[Use], answers: Mapping[ast.expr, bool], spelling: Sp
 
     emptied = [program.statement(setup.call) for setup in setups if remove_setup(setup, patch)]
     routines = [routine for found in reads for routine in found.timeline.routines]
-    taken = _names_around([*routines, *regions.marks, *(use.node for use in uses)], program)
+    around = [*routines, *regions.marks, *(use.node for use in uses)]
     for unit, found in zip(units, reads, strict=True):
-        name = _scaler_name(unit, len(units) > 1, taken)
-        taken.add(name)
+        name = patch.shared_name(_scaler_names(unit, len(units) > 1), around)
         UnitRewrite(found, regions, spelling).run(name, checkpoints, emptied)
-    rewrite_masters(called["master_params"], backwards, ops, spelling)
-    for use in uses:
-        if use.member in members.CASTS:
-            members.rewrite_cast(use, spelling, patch)
+    masters = (program.call_of(use.node) for use in uses if use.member == "master_params")
+    rewrite_masters(list(filter(None, masters)), backwards, ops, spelling)
     for setup in setups:
         note_level(setup, patch)
     note_other_optimizers(units, patch)
@@ -94,20 +120,9 @@ def _calls_by_member(uses: Sequence[Use], spelling: Spelling) -> dict[str, list[
     return called
 
 
-def _names_around(nodes: Sequence[ast.AST], program: Program) -> set[str]:
-    """The names in use in the files of some nodes, and in those of their classes' relatives."""
-    classes = filter(None, (program.class_of(node) for node in nodes))
-    relatives = [kin for cls in classes for kin in program.family(cls)]
-    modules = set(map(program.module, [*nodes, *relatives]))
-    return set().union(*(names_in(module) for module in modules))
-
-
-def _scaler_name(unit: Unit, is_one_of_several: bool, taken: set[str]) -> str:
-    names = ["scaler", "grad_scaler", "amp_scaler"]
-    if is_one_of_several:  # `scaler_d` beside `optimizer_d`.
-        optimizer = last_name(next(iter(unit.members))) or "optimizer"
-        derived = re.sub(r"(?i)opt(?:im(?:i[sz]er)?)?", "scaler", optimizer, count=1)
-        names = [derived, f"{optimizer}_scaler"]
-    while taken.issuperset(names):
-        names.append(f"{names[-1]}_")
-    return next(name for name in names if name not in taken)
+def _scaler_names(unit: Unit, is_one_of_several: bool) -> list[str]:
+    if not is_one_of_several:
+        return ["scaler", "grad_scaler", "amp_scaler"]
+    optimizer = last_name(next(iter(unit.members))) or "optimizer"  # `scaler_d` for `optimizer_d`.
+    derived = re.sub(r"(?i)opt(?:im(?:i[sz]er)?)?", "scaler", optimizer, count=1)
+    return [derived, f"{optimizer}_scaler"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.flow import Flow
@@ -50,7 +50,8 @@ class Operations:
         self.models = Flow(calls, self._same_model)
         for setup in setups:
             for index, node in enumerate(items(setup.models)):
-                self.models.add(setup.call, (0,) if node is setup.models else (0, index))
+                place = () if node is setup.models else (index,)
+                self.models.add(setup.call, (0, *place) if setup.optimizers else place)
                 while last_name(node) in RESHAPES and isinstance(node, ast.Call):
                     node = receiver(node) or node.func
                 for source in [node, *calls.sources(node)]:
@@ -74,6 +75,15 @@ class Operations:
             return False
         is_method = receiver(node) in self.models.holders and _RUNS.match(last_name(node))
         return node.func in self.models.holders or bool(is_method and arguments(node))
+
+    def runs(self) -> Iterator[ast.Call]:
+        """Every call of the models, but for those inside another module's ``forward``."""
+        program = self.program
+        for holder in self.models.holders:
+            call = program.call_of(holder) or program.call_of(program.parent(holder) or holder)
+            is_in_module = getattr(program.routine(holder), "name", "") == "forward"
+            if call and self.is_forward(call) and not is_in_module:
+                yield call
 
     def is_opaque(self, node: ast.expr) -> bool:
         """Whether it calls a value, such as a module or a callback, and not a known function."""

@@ -25,6 +25,7 @@ class Patch:
         #: What still needs a person once the edits are made.
         self.leftovers: list[Finding] = []
         self._gone: set[ast.AST] = set()
+        self._names: set[str] = set()
         self._defined: dict[tuple[Path, str], str] = {}
         self._imports: dict[tuple[Path, object], Edit] = {}
 
@@ -65,8 +66,19 @@ class Patch:
         """A name for a short-lived variable that hides nothing in its routine."""
         routine = self.program.routine(at)
         taken = {bound_name(node) or last_name(node) for node in ast.walk(routine)}
-        names = chain(wishes, (wishes[-1] + "_" * length for length in count(1)))
-        return next(name for name in names if name not in taken)
+        return _first_free(wishes, taken)
+
+    def shared_name(self, wishes: Sequence[str], nodes: Sequence[ast.AST]) -> str:
+        """A name that is new in the files of some nodes, and in those of their classes' kin."""
+        program = self.program
+        routines = [node if isinstance(node, Function) else program.routine(node) for node in nodes]
+        kin = [
+            c for cls in filter(None, map(program.class_of, routines)) for c in program.family(cls)
+        ]
+        taken = self._names.union(*map(names_in, set(map(program.module, [*nodes, *kin]))))
+        name = _first_free(wishes, taken)
+        self._names.add(name)
+        return name
 
     def define(self, name: str, code: str, at: ast.AST) -> str:
         """Add a function below the imports of a file. ``code`` has ``{name}`` for its name."""
@@ -113,6 +125,11 @@ class Patch:
                 self.add(Remove(parent) if is_elif else Unwrap(parent))
             self._gone.add(parent)
             pending.append(parent)
+
+
+def _first_free(wishes: Sequence[str], taken: set[str]) -> str:
+    names = chain(wishes, (wishes[-1] + "_" * length for length in count(1)))
+    return next(name for name in names if name not in taken)
 
 
 def is_probe(node: ast.AST) -> bool:

@@ -33,7 +33,7 @@ LEVELS = frozenset({"O0", "O1", "O2", "O3"})
 class Setup:
     call: ast.Call
     models: ast.expr
-    optimizers: ast.expr
+    optimizers: ast.expr | None
     enabled: ast.expr | None
     level: ast.expr | None
     #: The levels that ``level`` may turn out to be.
@@ -48,7 +48,9 @@ def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.
     return named
 
 
-def items(node: ast.expr) -> list[ast.expr]:
+def items(node: ast.expr | None) -> list[ast.expr]:
+    if node is None:
+        return []
     return node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
 
 
@@ -58,12 +60,8 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
     levels = _levels(level, calls)
     if "O3" in levels and levels != LEVELS:
         raise Obstacle(call, "O3 keeps the weights in fp16, which autocast does not", "use O1")
-    if "models" not in named or is_constant(named.get("optimizers", ast.Constant(None)), None):
-        raise Obstacle(
-            call,
-            "with no optimizer there is no training step to tell where autocast belongs",
-            "delete the call and run the model under torch.autocast",
-        )
+    if "models" not in named:
+        raise Obstacle(call, "`initialize` is given no model")
     for option, harmless in _HARMLESS.items():
         value = named.get(option)
         if value and not all(is_constant(end, *harmless) for end in calls.sources(value)):
@@ -71,7 +69,8 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
     for option in ("enabled", "opt_level", "keep_batchnorm_fp32", "num_losses", "verbosity"):
         if option in named and not is_pure(named[option]):
             raise Obstacle(named[option], f"`{option}` comes from a call", "put it in a variable")
-    return Setup(call, named["models"], named["optimizers"], named.get("enabled"), level, levels)
+    optimizers = None if is_constant(named.get("optimizers"), None) else named.get("optimizers")
+    return Setup(call, named["models"], optimizers, named.get("enabled"), level, levels)
 
 
 def _levels(level: ast.expr | None, calls: Calls) -> frozenset[str]:
@@ -97,23 +96,31 @@ def note_level(setup: Setup, patch: Patch) -> None:
 def remove_setup(setup: Setup, patch: Patch) -> bool:
     """Put in what ``initialize`` returns, its arguments. Returns whether its statement goes."""
     statement = patch.program.statement(setup.call)
-    values = ast.Tuple([setup.models, setup.optimizers], ast.Load())
+    given = [setup.models, setup.optimizers] if setup.optimizers else [setup.models]
+    result = ast.Tuple(given, ast.Load()) if setup.optimizers else setup.models
     match statement:
         case ast.Expr(value=setup.call):
-            nodes = [item for value in values.elts for item in items(value) if not is_pure(item)]
+            nodes = [item for value in given for item in items(value) if not is_pure(item)]
             lines = [f"{{{index}}}" for index in range(len(nodes))]
-        case ast.Assign(targets=[ast.Tuple(elts=[_, _]) | ast.List(elts=[_, _])], value=setup.call):
-            pairs = [p for p in _pairs(statement.targets[0], values) if _matters(*p, patch.program)]
+        case ast.Assign(targets=[target], value=setup.call) if _fits(target, setup):
+            pairs = [pair for pair in _pairs(target, result) if _matters(*pair, patch.program)]
             nodes = [node for pair in pairs for node in pair]
             lines = _assignments(pairs)
         case _:
-            patch.add(Replace(setup.call, Code("{0}, {1}", tuple(values.elts))))
+            template = "{0}, {1}" if setup.optimizers else "{0}"
+            patch.add(Replace(setup.call, Code(template, tuple(given))))
             return False
     if nodes:
         patch.add(Replace(statement, Code("\n".join(lines), tuple(nodes))))
     else:
         patch.remove(statement)
     return not nodes
+
+
+def _fits(target: ast.expr, setup: Setup) -> bool:
+    """Whether a target takes the models and the optimizers apart, if there are both."""
+    is_pair = len(items(target)) == 2 and not any(isinstance(t, ast.Starred) for t in items(target))
+    return is_pair or setup.optimizers is None
 
 
 def _pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:

@@ -26,6 +26,7 @@ def swap_imports(file: AmpFile, patch: Patch) -> None:
     for alias in file.imports:
         if within(import_path(module, alias), "apex"):
             _swap(file, alias, patch)
+    guards.keep_package(file, patch)
     for use in file.uses:
         _reroute(file, use.node, patch)
         _check_provided(use.node, use.member, patch)
@@ -59,8 +60,8 @@ def _swap(file: AmpFile, alias: ast.alias, patch: Patch) -> None:
 def _shim_import(statement: ast.stmt, alias: ast.alias) -> str:
     name = ast.unparse(alias)
     if not isinstance(statement, ast.ImportFrom):
-        if alias.asname and alias.name != "apex":
-            return f"import amp_shim as {alias.asname}"
+        if alias.asname and alias.name == "apex.amp._amp_state":
+            return f"from amp_shim.amp import _amp_state as {alias.asname}"
         return f"import amp_shim as {bound_name(alias)}"
     if statement.module == "apex":
         return f"from amp_shim import {'amp' if name == '*' else name}"

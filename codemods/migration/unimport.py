@@ -52,6 +52,7 @@ def _check_stand_in(file: AmpFile, alias: ast.alias, node: ast.AST, is_tested: b
 
 def remove_imports(file: AmpFile, answers: dict[ast.expr, bool], patch: Patch) -> None:
     module = file.module
+    guards.keep_package(file, patch)
     for alias in file.imports:
         patch.remove(alias)
         name = bound_name(alias)

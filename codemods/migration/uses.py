@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from codemods.analysis.module import Module
 from codemods.analysis.names import import_path, qualified, resolve, within
 from codemods.analysis.scopes import bound_name
+from codemods.analysis.syntax import is_load, last_name
 
+_PACKAGES = ("apex", "amp_shim")
 #: What apex holds beside amp.
 OTHER_PARTS = frozenset(
     """RNN contrib fp16_utils fused_dense install mlp multi_tensor_apply normalization optimizers
@@ -34,6 +36,8 @@ class AmpFile:
     module: Module
     #: The imported names that are there for amp, straight from apex or through another file.
     imports: list[ast.alias] = field(default_factory=list)
+    #: Each ``import apex.amp`` through which the file also reaches other parts of apex.
+    shared_imports: list[ast.alias] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     #: Whether amp still comes from apex, and not from the shim.
     on_apex: bool = False
@@ -50,7 +54,8 @@ class AmpFile:
 
     @property
     def first(self) -> ast.AST:
-        return self.module.statement(self.imports[0]) if self.imports else self.uses[0].node
+        aliases = [*self.imports, *self.shared_imports]
+        return self.module.statement(aliases[0]) if aliases else self.uses[0].node
 
 
 def member_of_amp(name: str | None) -> str | None:
@@ -58,7 +63,7 @@ def member_of_amp(name: str | None) -> str | None:
     package, *parts = (name or "").split(".")
     if package == "amp_shim" and not OTHER_PARTS.intersection(parts[:1]):
         parts.insert(0, "amp")
-    if package not in ("apex", "amp_shim") or parts[:1] != ["amp"]:
+    if package not in _PACKAGES or parts[:1] != ["amp"]:
         return None
     return ".".join(part for part in parts if part not in ("amp", "frontend", "handle"))
 
@@ -75,42 +80,45 @@ def scan(module: Module) -> AmpFile | None:
             node.id in bound or (has_star and node.id in _STAR_NAMES)
         ):
             _note_use(file, node)
+    is_for_amp = bool(file.uses)
     for alias, name in imported.items():
-        if member_of_amp(name) is not None or (name == "apex" and _only_for_amp(file, alias)):
-            file.imports.append(alias)
         spelled = import_path(module, alias)
+        if name not in _PACKAGES:
+            is_ours = member_of_amp(name) is not None
+            is_for_amp |= is_ours
+        else:
+            is_ours = _only_for_amp(module, alias)
+            if within(spelled, "apex.amp"):
+                is_for_amp = True
+                file.shared_imports += [] if is_ours else [alias]
+        file.imports += [alias] if is_ours else []
         file.on_apex |= within(spelled, "apex.amp")
-    return file if file.uses or any(imported[a] != "apex" for a in file.imports) else None
+    return file if is_for_amp else None
 
 
-def other_uses(module: Module, alias: ast.alias) -> list[ast.Name]:
-    """Where the package that ``import apex`` or ``from apex import *`` binds serves other ends."""
-    found = []
+def _only_for_amp(module: Module, alias: ast.alias) -> bool:
+    """Whether the package that ``import apex`` or a star import binds serves no other end."""
+    package, *parts = alias.name.split(".")
+    if parts[:1] not in ([], ["amp"]):
+        return False
     for node in module.nodes(ast.Name):
-        parent = module.parent(node)
-        if alias.name == "*":
+        if package == "*":
             if node.id in OTHER_PARTS and not module.bindings(node.id, node):
-                found.append(node)
-        elif isinstance(node.ctx, ast.Load) and alias in module.bindings(node.id, node):
-            is_amp = isinstance(parent, ast.Attribute) and parent.attr == "amp"
-            found += [] if is_amp else [node]
-    return found
-
-
-def _only_for_amp(file: AmpFile, alias: ast.alias) -> bool:
-    is_submodule = alias.name.startswith("apex.") and alias.name != "apex.amp"
-    return not is_submodule and not other_uses(file.module, alias)
+                return False
+        elif is_load(node) and node.id == bound_name(alias):
+            member = last_name(module.parent(node))
+            if member in OTHER_PARTS or (package == "apex" and member != "amp"):
+                return False
+    return True
 
 
 def _library_behind(module: Module, alias: ast.alias) -> str | None:
     spelled = import_path(module, alias)
-    if spelled.partition(".")[0] not in ("apex", "amp_shim") and not (
+    if spelled.partition(".")[0] not in _PACKAGES and not (
         "amp" in alias.name or "apex" in alias.name or alias.name in _STAR_NAMES
     ):
         return None
     name = qualified(module, alias)
-    if name == "amp_shim" and alias.asname == "apex":
-        return "apex"  # Bound like the package that it stands in for.
     return name if within(name, "apex") or within(name, "amp_shim") else None
 
 

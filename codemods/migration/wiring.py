@@ -49,7 +49,7 @@ class Wiring:
         self._given: set[Routine] = set()
         self._injected: list[ast.ClassDef] = []
         self._needs = needs
-        self._training = self.above(backward.statement for backward in unit.backwards)
+        self._training = self.above([backward.statement for backward in unit.backwards] or needs)
         for setup in unit.setups:
             terms = tuple(terms_of_setup(setup, self.calls))
             self._settle(Origin(self.program.statement(setup.call), terms), [])
@@ -136,7 +136,7 @@ class Wiring:
                 return self._reach(node)
         raise Obstacle(
             node,
-            "the scaler is needed here, but not every way to this line comes from `initialize`",
+            "amp's state is needed here, but not every way to this line comes from `initialize`",
             "call `initialize` in this function or in its callers",
         )
 

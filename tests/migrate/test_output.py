@@ -164,6 +164,14 @@ def test_a_file_that_does_not_parse_keeps_its_program_off_the_native_form(tmp_pa
         ("import apex.amp as amp\namp.init()\n", "import amp_shim as amp\namp.init()\n"),
         ("import apex\napex.amp.init()\n", "import amp_shim as apex\napex.amp.init()\n"),
         ("import apex.amp\napex.amp.init()\n", "import amp_shim as apex\napex.amp.init()\n"),
+        (
+            "import apex.amp._amp_state\napex.amp._amp_state.handle\n",
+            "import amp_shim as apex\napex.amp._amp_state.handle\n",
+        ),
+        (
+            "import apex.amp\napex.amp.init()\napex.pyprof.go()\n",
+            "import amp_shim\nimport apex\namp_shim.amp.init()\napex.pyprof.go()\n",
+        ),
         ("from apex.amp import init\ninit()\n", "from amp_shim.amp import init\ninit()\n"),
         (
             "from apex.amp._amp_state import _amp_state\n_amp_state.handle\n",
@@ -184,6 +192,12 @@ def test_a_file_that_does_not_parse_keeps_its_program_off_the_native_form(tmp_pa
 def test_import_swap(tmp_path, before, after):
     assert migrated(tmp_path, before)[0] == after
     assert not harness.migrate(tmp_path).changes
+
+
+@pytest.mark.parametrize("line", ["import amp_shim", "import amp_shim.parallel"])
+def test_an_import_of_the_shim_stays_for_its_other_modules(tmp_path, line):
+    code = f"{line}\nmodel = amp_shim.parallel.convert_syncbn_model(model)\n"
+    assert migrated(tmp_path, code)[0] == code
 
 
 def test_an_internal_that_the_shim_lacks_needs_a_person(tmp_path):
