@@ -98,7 +98,8 @@ def raises_view_error(function):
 def intended(source):
     """What the author meant: what a torch would do that let every view be written."""
     copy_on_save = torch.autograd.graph.saved_tensors_hooks(lambda t: t.clone(), lambda t: t)
-    with _OrdinaryViews(), _copying_functions(), copy_on_save:
+    by_index = mock.patch.object(torch.Tensor, "__iter__", lambda t: (t[i] for i in range(len(t))))
+    with _OrdinaryViews(), _copying_functions(), copy_on_save, by_index:
         return observe(load(source))
 
 

@@ -192,6 +192,8 @@ def _invoke(run: Run, call: Call, callee: Value) -> Values:
         case Closure() if follow:  # It is too deep to enter, and may keep or return its arguments.
             run.memory.keep(call.arguments.values)
             return unknown()
+        case Closure(frame=Frame() as top, node=node) if run.state.written:
+            run.memory.use(data_in(run.memory.mentioned(top, node)), tracked=False)  # Globals.
     result = _unread(run, call, ())
     if isinstance(callee, Imported | Deferred | Instance | Closure):
         given = [data.storage for data in data_in(call.arguments.values)]

@@ -118,7 +118,7 @@ def each(run: Run, items: Items, change: Callable[[Values], Values]) -> Items:
     made = len(run.writes)
     if made > count:  # The next element may read what this one wrote.
         change(_rest(items, 0, math.inf, slot.walk, 1))
-    repeats = run.writes[made:]
+    repeats = [write.time for write in run.writes[made:]]
     rest = transform(rest, lambda d: d.at(slot, EACH)._replace(spared=d.spared.union(repeats)))
     return Items(head, rest, start=items.start, ordered=items.ordered)
 

@@ -36,6 +36,7 @@ _IMPORT_ALIAS = re.compile(r" as (?:(?<=split as )|(?<=chunk as )|(?<=unbind as 
 _ALIAS = re.compile(r"= (?:torch\.(?:split|chunk|unbind)|[\w.]+\.apply) *(?:#.*)?\r?\n")
 
 _WRITES = re.compile(rf"""=(?:(?<=[-+*/%]=)|(?<=[^'"]\] =)|(?<=[^'"]\]=))(?!=|\s*(?:{_TEXT}|\[))""")
+_OPERATORS = re.compile(rf"=(?<=[-+*/%]=)(?!\s*(?:{_TEXT}|\[))")
 _WRITTEN = re.compile(r"[ \t]*(?:(?:if|else|for)\b[^\n]*?: +)?(\w+)(?:\[| *[-+*/%])")
 _METHODS = re.compile(r"_\((?<!__\()")
 _RECEIVER = re.compile(
@@ -47,6 +48,7 @@ _LAYER_CALL = re.compile(r"(?:self\.\w*(?:act|lu|LU|af)\w*|F\.\w*lu6?|\bact|\bre
 _POSITIONAL_FLAG = re.compile(r"LU6?\((?:[\d.e-]+, *)?True")
 
 _FUNCTION = re.compile(r"def ")
+_HEADER = re.compile(r"def (?!forward|__)(\w+)\(\s*(?:(?:self|cls),\s*)?(\w+)")
 _BINDING = re.compile(
     r"\n([ \t]*)(?:for ([\w, *()]+?) in |([\w*(\[][\w, *()\[\]]*?)(?:: [\w.]+)? *=(?!=))\s*(.*)"
 )
@@ -71,7 +73,11 @@ _NOT_A_TENSOR = re.compile(
 _TENSOR_CODE = re.compile(r"torch\.|F\.|self\.\w+\(|model\(|\[:,| [-+*/@] |\.(\w+)\(")
 _ALIASING = operations.VIEWS | operations.RESHAPES | operations.PASSES | operations.CASTS
 _TENSOR_METHODS = operations.TENSOR_METHODS | operations.ARRAY_METHODS | operations.CASTS
-_GIVES_TENSOR = (_TENSOR_METHODS | operations.NEW_TENSOR) - operations.WITH_INDICES - {"size"}
+_GIVES_TENSOR = (
+    (_TENSOR_METHODS | operations.NEW_TENSOR | operations.WRITABLE_SPLITS)
+    - operations.WITH_INDICES
+    - {"size"}
+)
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "numpy", "scipy", "einops", "cv2", "tensorflow", "jax", "yaml")
 }
@@ -86,15 +92,35 @@ def find(text: str) -> tuple[int, ...]:
         aliases += [_word_before(text, match.start()) for match in _ALIAS.finditer(text)]
     for alias in filter(None, aliases):
         found += (match.start() for match in re.finditer(rf"{alias}\(", text))
-    if writes := list(_writes(text)):
-        starts = [0, *(match.start() for match in _FUNCTION.finditer(text))]
+    return (*found, *_suspects(text, list(_writes(text))))
+
+
+def _suspects(text: str, writes: list[tuple[int, str]]) -> Iterator[int]:
+    """The leads among the writes. A call of a function that writes its argument is one more."""
+    starts = (
+        [0, *(match.start() for match in _FUNCTION.finditer(text)), len(text)] if writes else []
+    )
+    writers: set[str] = set()
+    while writes:
         by_function: dict[int, dict[str, int]] = defaultdict(dict)
         for offset, name in sorted(writes):
-            by_function[starts[bisect(starts, offset) - 1]][name] = offset
-        for start, names in by_function.items():
-            end = next(iter(starts[bisect(starts, start) :]), len(text))
-            found += _Function(text, start, end).suspects(names)
-    return tuple(found)
+            by_function[bisect(starts, offset)][name] = offset
+        writes = []
+        for index, names in by_function.items():
+            header = _HEADER.match(text, starts[index - 1])
+            if header and header[2] in names and header[1] not in writers:
+                writers.add(header[1])
+                writes += _first_arguments(text, header[1])
+            yield from _Function(text, starts[index - 1], starts[index]).suspects(names)
+
+
+def _first_arguments(text: str, callee: str) -> Iterator[tuple[int, str]]:
+    offset = text.find(f"{callee}(")
+    while offset >= 0:
+        argument = _NAME.match(text, offset + len(callee) + 1)
+        if argument and not text.endswith("def ", 0, offset):
+            yield offset, argument[0]
+        offset = text.find(f"{callee}(", offset + 1)
 
 
 def makes_pieces(text: str) -> bool:
@@ -128,9 +154,7 @@ def _writes(text: str) -> Iterator[tuple[int, str]]:
                 yield offset, method[1]
         if call := _ARGUMENT.search(text, start, offset + 40):
             yield offset, call[1]
-    if "torch" not in text:  # Then only a method's name could show that a value is a tensor.
-        return
-    for match in _WRITES.finditer(text):
+    for match in (_WRITES if "torch" in text else _OPERATORS).finditer(text):
         if written := _WRITTEN.match(text, text.rfind("\n", 0, match.start()) + 1):
             yield match.start(), written[1]
     if has_writing_layer(text):
@@ -155,7 +179,7 @@ class _Function:
             names = _NAME.findall(targets.partition("[")[0] or targets)
             names = names[value.startswith("enumerate(") :]
             offset = max((written.get(name, -1) for name in names), default=-1)
-            if is_loop and offset < match.start(4):
+            if (is_loop or len(names) > 1) and offset < match.start(4):
                 yield from self._base_written(match, written)
             elif offset < match.start(4) or _NOT_A_TENSOR.match(value):
                 continue
@@ -169,9 +193,9 @@ class _Function:
 
     def _base_written(self, loop: re.Match[str], written: dict[str, int]) -> Iterator[int]:
         """Writing to what a loop goes over spoils the elements to come."""
-        for name in written.keys() & _OPERAND.findall(loop[4]):
+        for name in written.keys() & _NAME.findall(loop[4]):
             is_later = written[name] > loop.end() and not _NOT_A_TENSOR.match(loop[4])
-            if is_later and self._may_be_tensor(name, False):
+            if is_later and "torch" in self.text and self._may_be_tensor(loop[4], False):
                 yield written[name]
 
     def _follow(self, binding: re.Match[str], written: dict[str, int], write: int) -> Iterator[int]:
@@ -186,6 +210,8 @@ class _Function:
                 yield write
 
     def _gives_piece(self, value: str, is_loop: bool, is_unpacked: bool, write: int) -> bool:
+        if self.text[write] == "=" and "torch" not in self.text:
+            return is_unpacked and self._is_foreign(value, True)  # Nothing here shows a tensor.
         if _CHECKPOINT.match(value) or self._is_foreign(value, is_loop or is_unpacked):
             return True
         if is_loop or value.startswith(("list(", "tuple(")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,9 @@ from codemods.analysis.views.values import (
     Link,
     Origin,
     Proof,
+    Value,
     Values,
+    contents,
     data_in,
     is_false,
     is_number,
@@ -60,7 +63,9 @@ def function(run: Run, call: Call, dotted: str) -> Values:
             return first
         return _write(run, replace(call, arguments=Arguments()), call.first, first, name)
     if dotted.startswith("einops.") and name != "rearrange":
-        return tensors.compute(run, "clone", first, kind=Kind.ARRAY)
+        return tuple(tensors.perhaps_copied(data, call.node) for data in _made(first))
+    if dotted.endswith("functional.unfold"):  # Unlike the method, it copies.
+        return tensors.compute(run, "clone", first, kind=Kind.TENSOR)
     if name in ("as_tensor", "asarray"):
         first = tuple(d if d.kind is Kind.TENSOR else _plain(d) for d in _made(first))
     kind = Kind.ARRAY if dotted.startswith("einops.") else Kind.TENSOR
@@ -119,8 +124,8 @@ def _operate(run: Run, call: Call, node: ast.expr, first: Values, name: str, kin
         return union(*aliases)
     if "out" in call.arguments.keywords:
         run.memory.keep(call.arguments.keywords["out"])
-    if name in operations.RARELY_VIEWS and data_in(others):
-        run.memory.keep(others if len(data_in((*first, *others))) == 1 else ())
+    if name == "einsum" and len(call.arguments.positional) == 1:  # It may only permute.
+        return tuple(tensors.perhaps_copied(data, call.node) for data in _made(contents(others)))
     return _result(run, call, first, name, kind)
 
 
@@ -154,11 +159,11 @@ def _alias(run: Run, call: Call, node: ast.expr, data: Data, name: str) -> Value
         return _cast(call, data, name)
     if name == "detach":
         return (tensors.unlinked(data, Link.VERSION),)
-    if name == "numpy":
+    if name in ("numpy", "astype"):
         return (tensors.unlinked(data, Link.NONE)._replace(kind=Kind.NUMPY),)
-    if name == "astype":
-        return (tensors.unlinked(data, Link.NONE)._replace(kind=Kind.NUMPY),)
-    if name in operations.RARELY_VIEWS and name != "einsum":
+    if name in operations.RARELY_VIEWS:
+        return (tensors.perhaps_copied(data, call.node),)
+    if name in operations.BROADCASTS:
         operands = data_in((data, *call.arguments.values))
         return (Items(rest=tuple(tensors.perhaps_copied(d, call.node) for d in operands)),)
     return ()
@@ -234,7 +239,7 @@ def _variable(run: Run, call: Call, name: str, first: Values) -> Values:
     return (tensors.new(Kind.TENSOR, Grad.YES if leaf else Grad.NO, leaf=leaf),)
 
 
-def _made(values: Values) -> list[Data]:
+def _made(values: Iterable[Value]) -> list[Data]:
     """The data among the values, or else a new tensor made of plain Python values."""
     return [v for v in values if isinstance(v, Data)] or [tensors.new(Kind.TENSOR, Grad.NO)]
 

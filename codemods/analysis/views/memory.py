@@ -50,9 +50,13 @@ class Memory:
     def grad(self, data: Data) -> Grad:
         return Grad.YES if data.storage in self._gained and data.link is Link.GRAPH else data.grad
 
-    def absorb(self, targets: Iterable[Data], operands: Iterable[Data]) -> None:
-        if self._run.state.grad_on and Grad.YES in map(self.grad, operands):
-            self._gained.update(data.storage for data in targets if data.link is Link.GRAPH)
+    def absorb(self, targets: Sequence[Data], operands: Iterable[Data]) -> bool:
+        """Pass the operands' gradient on to what is written. Tells whether that had none."""
+        if not self._run.state.grad_on or Grad.YES not in map(self.grad, operands):
+            return False
+        had_none = Grad.NO in map(self.grad, targets)
+        self._gained.update(data.storage for data in targets if data.link is Link.GRAPH)
+        return had_none
 
     def use(self, values: Iterable[Value], *, tracked: bool = True) -> None:
         """Read the values. ``tracked`` is False for a read that autograd takes no part in."""
@@ -127,7 +131,7 @@ class Memory:
 
     def spoiled(self, write: Write, piece: Data) -> list[Cut]:
         """The cuts of ``piece`` that autograd no longer accepts after ``write``."""
-        if write in piece.spared or self.grad(piece) is Grad.NO:
+        if write.time in piece.spared or self.grad(piece) is Grad.NO:
             return []
         if not any(
             target.storage is piece.storage
@@ -149,7 +153,7 @@ class Memory:
     def _observe(self, write: Write, data: Data) -> None:
         if write in data.sees:
             write.reread |= write in data.rereads
-        elif write not in data.spared and any(map(data.overlaps, write.targets)):
+        elif write.time not in data.spared and any(map(data.overlaps, write.targets)):
             write.seen = True
 
     def _use_spoiled(self, piece: Data) -> None:

@@ -28,7 +28,11 @@ DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_a
 PASSES = DROPOUTS | _names("contiguous cpu cuda positive conj as_tensor asarray requires_grad_")
 CASTS = _names("to type type_as float half bfloat16 double long int short byte char bool")
 #: A view that we cannot count on.
-RARELY_VIEWS = _names("einsum meshgrid broadcast_tensors")
+RARELY_VIEWS = _names("""
+    real imag resolve_conj resolve_neg pin_memory as_subclass rename refine_names align_to align_as
+    to_dense coalesce sum_to_size detach_
+""")
+BROADCASTS = _names("meshgrid broadcast_tensors")
 DTYPES = {
     "float32": "float",
     "float16": "half",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Sequence
 
 from codemods.analysis.module import Module
@@ -16,10 +17,14 @@ _TAKE_ANY_SEQUENCE = ("zip", "enumerate", "list", "tuple", "map", "len", "revers
 
 
 class Reslice:
-    """The fix for all executions of one cut. ``taken`` collects the names that fixes bring in."""
+    """The fix for all executions of one cut.
 
-    def __init__(self, cuts: Sequence[Cut], taken: list[str]) -> None:
-        self.cut, self.taken = cuts[0], taken
+    ``taken`` collects the names that fixes bring in. With ``lazy``, each view must be made only
+    after the one before it has been written.
+    """
+
+    def __init__(self, cuts: Sequence[Cut], taken: list[str], *, lazy: bool) -> None:
+        self.cut, self.taken, self.lazy = cuts[0], taken, lazy
         self.module: Module = self.cut.site.module
         self.node = self.cut.site.node
         self.even = all(cut.even for cut in cuts)
@@ -28,7 +33,7 @@ class Reslice:
     def edits(self) -> list[Edit] | None:
         """None if the code has no safe place for them."""
         base = self.cut.base
-        if base is None:
+        if base is None or (self.lazy and not self._can_be_lazy(base)):
             return None
         code = self._rows(base) if self.cut.origin is Origin.ITERATION else self._call(base)
         return None if code is None else [*self.before, Replace(self.node, code)]
@@ -36,7 +41,8 @@ class Reslice:
     def _rows(self, base: ast.expr) -> Code | None:
         # Indexing and `len` also suit a list or an array, should another caller pass one.
         name, i = self._repeatable(base), self._name("i", "j", "k", "index", local=True)
-        return Code(f"[{name}[{i}] for {i} in range(len({name}))]", ()) if name else None
+        each = f"{name}[{i}] for {i} in range(len({name}))"
+        return Code(f"({each})" if self.lazy else f"[{each}]", ()) if name else None
 
     def _call(self, base: ast.expr) -> Code | None:
         call = self.node
@@ -100,7 +106,12 @@ class Reslice:
         if name is None:
             return None
         each = f"{name}.select({axis}, {i}) for {i} in range({name}.size({axis}))"
-        return Code(f"[{each}]" if self._list_will_do() else f"tuple({each})", ())
+        if self.lazy:
+            return Code(f"({each})", ())
+        if self._list_will_do():
+            return Code(f"[{each}]", ())
+        # TorchScript has no tuple of unknown length.
+        return None if "jit" in self.module.source.text else Code(f"tuple({each})", ())
 
     def _repeatable(self, base: ast.expr) -> str | None:
         """Code for the base that can be repeated: its own, or a new variable's."""
@@ -131,8 +142,20 @@ class Reslice:
                 return None if any(isinstance(t, ast.Starred) for t in targets) else len(targets)
         return None
 
+    def _can_be_lazy(self, base: ast.expr) -> bool:
+        """Whether a loop takes the rows one by one, and leaves the base's variables alone."""
+        loop = self.module.statement(self.node)
+        if self.cut.operation not in ("iteration", "unbind") or not isinstance(loop, ast.For):
+            return False
+        for outer in itertools.takewhile(lambda n: n is not loop, self.module.ancestors(self.node)):
+            if not isinstance(outer, ast.Call) or last_name(outer.func) not in ("zip", "enumerate"):
+                return False
+        read = {ast.unparse(node) for node in ast.walk(base) if isinstance(node, ast.expr)}
+        stored = (n for n in ast.walk(loop) if isinstance(getattr(n, "ctx", None), ast.Store))
+        return read.isdisjoint(map(ast.unparse, stored))
+
     def _list_will_do(self) -> bool:
-        """TorchScript has no tuple of unknown length, so we make one only if it could show."""
+        """Whether nothing could tell a list of the pieces from a tuple."""
         function = self.module.function(self.node)
         if function and any("script" in ast.unparse(node) for node in function.decorator_list):
             return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from codemods.analysis.views.values import (
     Class,
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from codemods.analysis.module import Module
     from codemods.analysis.scopes import Function
     from codemods.analysis.views.writes import Write
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -71,13 +73,22 @@ class State:
     variables: dict[Variable, Values] = field(default_factory=dict)
     written: dict[Storage, frozenset[Write]] = field(default_factory=dict)
     saved: dict[Storage, frozenset[Saved]] = field(default_factory=dict)
+    #: When each storage was divided into parts.
+    divided: dict[Storage, frozenset[int]] = field(default_factory=dict)
     grad_on: bool = True
     #: False after a ``return``, ``raise``, ``break`` or ``continue``.
     alive: bool = True
 
     def copy(self) -> State:
-        variables, written, saved = dict(self.variables), dict(self.written), dict(self.saved)
-        return State(variables, written, saved, self.grad_on, self.alive)
+        written, saved, divided = dict(self.written), dict(self.saved), dict(self.divided)
+        return State(dict(self.variables), written, saved, divided, self.grad_on, self.alive)
+
+    def events(self, storage: Storage) -> set[int]:
+        """The times of all that has been done to a storage."""
+        times = set(self.divided.get(storage, ()))
+        times.update(write.time for write in self.written.get(storage, ()))
+        times.update(saved.time for saved in self.saved.get(storage, ()))
+        return times
 
 
 def join(first: State, others: Iterable[State]) -> State:
@@ -91,30 +102,28 @@ def join(first: State, others: Iterable[State]) -> State:
 
 
 def _absorb(state: State, other: State) -> None:
-    for variable, theirs in other.variables.items():
-        ours = state.variables.get(variable, ())
-        if ours is not theirs and ours != theirs:
-            state.variables[variable] = union(
-                _spare(ours, theirs, state, other), _spare(theirs, ours, other, state)
-            )
-    for storage, writes in other.written.items():
-        if state.written.get(storage) is not writes:
-            state.written[storage] = writes.union(state.written.get(storage, ()))
-    for storage, saved in other.saved.items():
-        if state.saved.get(storage) is not saved:
-            state.saved[storage] = saved.union(state.saved.get(storage, ()))
+    ours, theirs = state.variables, other.variables
+    for variable in {**ours, **theirs} if ours != theirs else ():
+        one, two = ours.get(variable, ()), theirs.get(variable, ())
+        if one is not two and one != two:
+            ours[variable] = union(_spare(one, two, state, other), _spare(two, one, other, state))
+    _merge(state.written, other.written)
+    _merge(state.saved, other.saved)
+    _merge(state.divided, other.divided)
     state.grad_on |= other.grad_on
 
 
+def _merge(ours: dict[Storage, frozenset[T]], theirs: dict[Storage, frozenset[T]]) -> None:
+    for storage, events in theirs.items():
+        if ours.get(storage) is not events:
+            ours[storage] = events.union(ours.get(storage, ()))
+
+
 def _spare(values: Values, rivals: Values, state: State, other: State) -> Values:
-    """Note on the values that only one path gives which writes only the other path made."""
+    """Note on the values that only one path gives what only the other path did to their memory."""
 
     def note(data: Data) -> Data:
-        missed = other.written.get(data.storage, frozenset())
-        missed = missed.difference(state.written.get(data.storage, ()))
+        missed = other.events(data.storage) - state.events(data.storage)
         return data._replace(spared=data.spared | missed) if missed else data
 
-    if other.written == state.written:
-        return values
-    common = set(rivals)
-    return tuple(v if v in common else transform((v,), note)[0] for v in values)
+    return tuple(v if v in rivals else transform((v,), note)[0] for v in values)

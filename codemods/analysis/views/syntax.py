@@ -44,6 +44,7 @@ def can_hoist(module: Module, node: ast.expr) -> bool:
     return not any(
         isinstance(other, ast.Call) and (other.end_lineno or 0, other.end_col_offset or 0) <= start
         for other in _header(module.statement(node))
+        if isinstance(other, ast.expr) and module.scope(other) is module.scope(node)
     )
 
 

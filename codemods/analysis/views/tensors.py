@@ -122,7 +122,9 @@ def restrict(run: Run, data: Data, cut: Cut) -> Data:
 
 def pieces(run: Run, data: Data, cut: Cut | None) -> Items:
     """The parts of a tensor. Without a ``cut`` they may be written."""
-    data = data._replace(path=(*data.path, (now(), EACH)), owner=None)
+    time, divided = now(), run.state.divided
+    divided[data.storage] = divided.get(data.storage, frozenset()) | {time}
+    data = data._replace(path=(*data.path, (time, EACH)), owner=None)
     if cut is not None:
         cut.origin = cut.origin if run.state.grad_on else Origin.NO_GRAD
         data = restrict(run, data, cut)

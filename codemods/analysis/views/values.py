@@ -122,7 +122,7 @@ class Data(NamedTuple):
     #: The attributes and keys that led here through objects of unknown type, and the nodes of
     #: operations that may have made a copy.
     route: tuple[object, ...] = ()
-    #: The part of the storage that it covers.
+    #: The part of the storage that it covers: the time of each division, and its slot in that.
     path: tuple[tuple[int, Slot], ...] = ()
     #: Why it may not be written. Empty for an ordinary tensor or view.
     cuts: tuple[Cut, ...] = ()
@@ -132,16 +132,16 @@ class Data(NamedTuple):
     rereads: frozenset[Write] = frozenset()
     #: Those of them since which it has passed an operation that copies or not, by strides.
     fragile: frozenset[Write] = frozenset()
-    #: Writes made on a branch other than the one that this value took.
-    spared: frozenset[Write] = frozenset()
+    #: The times of the writes, saves and cuts on branches other than those that this value took.
+    spared: frozenset[int] = frozenset()
     #: The write that would give this very variable memory of its own.
     owner: Write | None = None
 
     def overlaps(self, other: Data) -> bool:
         slots = dict(other.path)
-        return self.storage is other.storage and not any(
-            cut in slots and slot.excludes(slots[cut]) for cut, slot in self.path
-        )
+        if self.storage is not other.storage or not self.spared.isdisjoint(slots):
+            return False
+        return not any(cut in slots and slot.excludes(slots[cut]) for cut, slot in self.path)
 
     def at(self, old: Slot, new: Slot) -> Data:
         path = tuple((cut, new if slot == old else slot) for cut, slot in self.path)

@@ -29,7 +29,7 @@ _SAVED = (
 )
 _TUPLE = "make the pieces a list, and assign `parts[i] = parts[i] * y`"
 _INDEX = "if it is a tensor that needs a gradient, index it instead: `for i in range(len(x)): x[i]`"
-_SLICE = "take the views by slicing or with `tensor_split`, or write to a `.clone()`"
+_SLICE = "take each view by slicing just before it is written, or write to a `.clone()`"
 
 
 class Remedy(NamedTuple):
@@ -77,7 +77,7 @@ class Verdicts:
             return remedy
         if any(cut.origin is Origin.FUNCTION for cut in cuts):
             return Remedy(_FUNCTION)
-        if any(map(self._is_saved, cuts)):
+        if any(write.saves for cut in cuts for write in self._staying(cut)):
             return Remedy(_SAVED)
         groups = {cut.site: self._reslice(cut) for cut in cuts}
         if not all(groups.values()):
@@ -136,26 +136,40 @@ class Verdicts:
                 return None
         return found
 
-    def _is_saved(self, cut: Cut) -> bool:
-        """Whether a write that stays in place would spoil what ``backward`` needs."""
-        return any(
-            write.saves
+    def _staying(self, cut: Cut) -> list[Write]:
+        """The faulty writes, to the pieces of a cut or to their base, that stay in place."""
+        return [
+            write
             for site in self.found.faults
             for write in self.found.writes[site.node]
             if any(other.site == cut.site for other in _cuts([write]))
             and not self._rebind(site.node)
-        )
+        ]
 
     def _reslice(self, cut: Cut) -> list[Edit] | None:
         node = cut.site.node
         if node not in self._reslices:
+            # Once a base has gained a gradient, torch takes the views made earlier for leaves.
+            writes = self._staying(cut)
+            lazy = any(
+                later.time > first.time and later.refused and not _same_piece(first, later)
+                for first in writes
+                if first.brings_gradient
+                for later in writes
+            )
             names = self._names[cut.site.module.statement(node)]
-            self._reslices[node] = Reslice(self.found.cuts[node] or [cut], names).edits()
+            self._reslices[node] = Reslice(self.found.cuts[node], names, lazy=lazy).edits()
         return self._reslices[node]
 
 
 def _cuts(writes: list[Write]) -> list[Cut]:
     return [cut for write in writes for cut in write.refused or write.spoiled]
+
+
+def _same_piece(first: Write, later: Write) -> bool:
+    """Whether two writes go to one piece, or else to different tensors altogether."""
+    pairs = ((one, other) for one in first.targets for other in later.targets)
+    return all(one.path == other.path for one, other in pairs if one.storage is other.storage)
 
 
 def _culprit(cuts: list[Cut]) -> Cut:

@@ -64,6 +64,8 @@ class Write:
     ended: int = 0
     #: Whether gradients were on for it.
     tracked: bool = False
+    #: Whether it is what gives the storage a gradient.
+    brings_gradient: bool = False
     shape_only: bool = True
     #: Steps with an operand that may promote the result to another dtype.
     mixed: set[ast.AST] = field(default_factory=set)
@@ -106,7 +108,7 @@ def perform(run: Run, frame: Frame, values: Values, step: Step) -> Values:
             write.mixed.add(step.node)
         rebind(run, write)
     result = transform(values, lambda data: data._replace(sees=data.sees | {write}))
-    run.memory.absorb(targets, data_in(step.operands))
+    write.brings_gradient |= run.memory.absorb(targets, data_in(step.operands))
     if step.operation in operations.SAVES_RESULT | operations.ACTIVATIONS:
         run.memory.save(data_in(result), surely=True)
     return result
@@ -218,6 +220,8 @@ def _record(run: Run, write: Write, targets: list[Data], step: Step) -> None:
         for earlier in target.fragile:
             earlier.dependents.append(write)
         for saved in run.state.saved.get(storage, ()):
+            if saved.time in target.spared:
+                continue
             write.saves.append(saved.time)
             if saved.data.overlaps(target):
                 write.own_saves.append(saved.time)
