@@ -12,9 +12,10 @@ installing a package does. A row gives the median of the pairs' ratios, with the
     migrate   `amp-migrate` on a fresh copy of those files, against the same baseline.
     one file  `amp-migrate check FILE`, against `pyupgrade` on a copy of FILE that it has already
               upgraded, which is its quickest case. Needs --file, and pyupgrade on PATH.
-    growth    `amp-migrate` on FILE's text repeated ten times, against FILE's text alone, and the
-              same for the peak of memory. Start-up is taken off both sides, as the cost of a
-              file with one small fix. Linear growth gives 10. Needs --file.
+    growth    `amp-migrate` on FILE's text repeated ten times, each time with new names for its
+              functions and classes, against the text alone: time, and the peak of memory.
+              Start-up is taken off both sides, as the cost of a file with one small fix. Linear
+              growth gives 10. Needs --file.
 
 TREE and FILE are only read. Needs a POSIX system.
 """
@@ -23,6 +24,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -126,7 +128,10 @@ def growth(file: Path, scratch: Path, repeats: int) -> None:
             return measure(TOOL, folder)
 
     text = file.read_bytes() + b"\n"
-    sizes = (b"from apex import amp\n", text, text * 10)
+    defined = b"|".join(re.findall(rb"(?m)^(?:def|class) (\w+)", text)) or b"(?!)"
+    uses = re.compile(rb"(?<![\w.])(?:%s)(?=\()" % defined)
+    copies = (uses.sub(rb"\g<0>_%d" % number, text) for number in range(10))
+    sizes = (b"from apex import amp\n", text, b"".join(copies))
     runs = [[migrate(data) for data in sizes] for _ in range(repeats)]
     for name, side in (("time", 0), ("memory", 1)):
         costs = ([cost[side] for cost in run] for run in runs)

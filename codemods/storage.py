@@ -44,20 +44,32 @@ def write_together(changes: Sequence[tuple[Source, Source]]) -> None:
 
     All that takes space, the way back included, is done before the first file is replaced.
     """
-    with signals_held(), ExitStack() as cleanup:
+    with signals_held(), _scratch_files() as scratch:
         staged = []
         for before, after in changes:
             with _writing(before.path):
                 target, old = Path(os.path.realpath(before.path)), before.encode()
                 _require_replaceable(before.path, old)
-                new = _stage(target, after.encode(), cleanup)
-                staged.append((before.path, target, new, _stage(target, old, cleanup)))
+                new = _stage(target, after.encode(), scratch)
+                staged.append((before.path, target, new, _stage(target, old, scratch)))
         with ExitStack() as undo:
             for path, target, new, backup in staged:
                 with _writing(path):
                     os.replace(new, target)
-                undo.callback(_restore, path, backup, target)
+                undo.callback(_restore, path, backup, target, scratch)
             undo.pop_all()
+
+
+@contextmanager
+def _scratch_files() -> Iterator[set[Path]]:
+    """Files that are deleted at the end of the block."""
+    paths: set[Path] = set()
+    try:
+        yield paths
+    finally:
+        for path in paths:
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager
@@ -86,8 +98,9 @@ def _writing(path: Path, failure: str = "cannot be written") -> Iterator[None]:
         raise FileError(path, f"{failure}: {error.strerror}") from error
 
 
-def _restore(path: Path, backup: Path, target: Path) -> None:
-    with _writing(path, "was migrated without the rest of its group, and cannot be put back"):
+def _restore(path: Path, backup: Path, target: Path, scratch: set[Path]) -> None:
+    scratch.remove(backup)  # If this fails too, it is the only copy of the old text.
+    with _writing(path, f"was changed without its group, and its old text is in {backup.name}"):
         os.replace(backup, target)
 
 
@@ -99,14 +112,14 @@ def _require_replaceable(path: Path, expected: bytes) -> None:
         raise FileError(path, "changed on disk while amp-migrate ran")
 
 
-def _stage(target: Path, data: bytes, cleanup: ExitStack) -> Path:
+def _stage(target: Path, data: bytes, scratch: set[Path]) -> Path:
     """A file beside ``target``, with its owner and permissions, ready to take its place."""
     import shutil
     import tempfile
 
     handle, name = tempfile.mkstemp(prefix=".amp-migrate-", dir=target.parent)
     staged = Path(name)
-    cleanup.callback(staged.unlink, missing_ok=True)
+    scratch.add(staged)
     with open(handle, "wb") as file:
         file.write(data)
         file.flush()

@@ -90,6 +90,16 @@ def test_a_failure_at_any_step_leaves_the_group_as_it_was(folder, monkeypatch, n
     assert folder.snapshot() == before
 
 
+def test_the_old_text_is_kept_if_even_the_way_back_fails(folder, monkeypatch):
+    folder.write(PAIR)
+    fail_once(monkeypatch, "replace", 2, full_disk)
+    fail_once(monkeypatch, "replace", 3, full_disk)
+    errors = folder.run(".").stderr
+    [backup] = set(folder.snapshot()) - set(PAIR)
+    assert f"without its group, and its old text is in {backup}" in errors
+    assert folder.read(backup) == PAIR["main.py"]
+
+
 @pytest.mark.parametrize(("name", "call"), [("fsync", 1), ("replace", 2)])
 def test_ctrl_c_waits_for_the_group(folder, monkeypatch, name, call):
     folder.write(PAIR)
