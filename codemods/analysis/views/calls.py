@@ -12,6 +12,7 @@ from codemods.analysis.views import (
     containers,
     functions,
     layers,
+    leads,
     library,
     objects,
     primitives,
@@ -293,7 +294,6 @@ def _method(run: Run, call: Call, owner: Value, name: str) -> Values:
 def _unread(run: Run, call: Call, receivers: Values) -> Values:
     """A call of code that we cannot read: a computation, unless it looks like something else."""
     name, values = last_name(call.node.func), call.arguments.values
-    run.curious |= _matter(run, values)
     is_discarded = call.node is call.frame.discarded and not _LOGGING.fullmatch(name)
     if is_discarded or name[:1].isupper():
         run.memory.keep(values)
@@ -303,13 +303,21 @@ def _unread(run: Run, call: Call, receivers: Values) -> Values:
     run.memory.use(receivers, tracked=False)
     grad = Grad.YES if _MODEL.fullmatch(name) else Grad.MAYBE
     (result,) = data_in(tensors.compute(run, "call", values, grad=grad))
-    if not run.constructs and _is_on_self(call.node.func):
-        result.storage.given = True
-        run.doubts.add(result.storage)
+    if not run.constructs:
+        _note_submodule(run, call, result)
     return (result._replace(kind=Kind.UNKNOWN),)
 
 
-def _is_on_self(node: ast.expr) -> bool:
-    while isinstance(node, ast.Attribute | ast.Subscript):
+def _note_submodule(run: Run, call: Call, result: Data) -> None:
+    """Note where it would matter what the constructor made of an attribute that is called."""
+    node, text = call.node.func, call.frame.module.source.text
+    while isinstance(node, ast.Subscript):
         node = node.value
-    return isinstance(node, ast.Name) and node.id == "self"
+    name = last_name(node)
+    handed_piece = _matter(run, call.arguments.values)
+    if handed_piece and not leads.is_simple_layer(text, name):
+        run.curious = True
+    if isinstance(node, ast.Attribute) and last_name(node.value) == "self":
+        result.storage.given = True
+        if handed_piece or leads.is_from_another_file(text, name):
+            run.doubts.add(result.storage)

@@ -6,7 +6,7 @@ import ast
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views.hints import last_name
-from codemods.analysis.views.state import Frame, State
+from codemods.analysis.views.state import Frame, State, join
 from codemods.analysis.views.values import NONE, Data, Items, Kind, Plain, Value, is_false
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ def branch(run: Run, frame: Frame, test: ast.expr) -> tuple[State, State]:
     """Evaluate a test. Gives the states where it holds and where it does not."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return branch(run, frame, test.operand)[::-1]
+    if isinstance(test, ast.BoolOp) and not _asks_for_gradients(test):
+        return _short_circuit(run, frame, test)
     values = run.evaluate(frame, test)
     run.memory.use((value for value in values if not isinstance(value, Items)), tracked=False)
     taken, skipped = run.state, run.state.copy()
@@ -31,6 +33,17 @@ def branch(run: Run, frame: Frame, test: ast.expr) -> tuple[State, State]:
         skipped.grad_on = False
     _narrow(frame, test, taken, skipped)
     return taken, skipped
+
+
+def _short_circuit(run: Run, frame: Frame, test: ast.BoolOp) -> tuple[State, State]:
+    order, early = (1 if isinstance(test.op, ast.And) else -1), []
+    for operand in test.values:
+        run.state, out = branch(run, frame, operand)[::order]
+        early.append(out)
+        if not run.state.alive:
+            break
+    out = join(early[0], early[1:])
+    return (run.state, out) if order > 0 else (out, run.state)
 
 
 def grad_mode(run: Run, frame: Frame, node: ast.expr) -> bool | None:

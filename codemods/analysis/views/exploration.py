@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
 from codemods.analysis.module import Module
@@ -42,20 +42,24 @@ class Exploration:
         self.writes: dict[ast.expr, list[Write]] = defaultdict(list)
         self.cuts: dict[ast.expr, list[Cut]] = defaultdict(list)
         self._done: set[tuple[Module, Root]] = set()
+        self._callers: set[Root] = set()
+        self._untracked: dict[Root, bool] = {}
         self._explore()
         self.faults = [ws[0].site for ws in self.writes.values() if any(map(self._counts, ws))]
         self._confirm()
 
     def _explore(self) -> None:
         """Follow each lead, and go on to the callers wherever they may change the outcome."""
-        queue = deque(roots.around(self.module, leads.find(self.module.source.text)))
+        queue = OrderedDict.fromkeys(roots.around(self.module, leads.find(self.module.source.text)))
         focus = self.context.focus
         while queue:
-            root = queue.popleft()
+            root, _ = queue.popitem(last=False)
             summary = _summarise(*self._settle(self.module, root))
             if root is not None and root not in focus and any(summary):
                 focus.add(root)
-                queue += [c for c in roots.callers(self.module, root) if c not in queue]
+                callers = roots.callers(self.module, root)
+                queue.update(dict.fromkeys(callers))
+                self._callers.update(callers)
 
     def _confirm(self) -> None:
         """A fix must suit every caller, so run each function to be changed with none in mind."""
@@ -70,7 +74,7 @@ class Exploration:
 
     def _settle(self, module: Module, root: Root) -> tuple[Run, Values]:
         """Run a function, and again for as long as a call that was not entered may matter."""
-        constructs = bool(self.context.focus) or leads.has_writing_layer(module.source.text)
+        constructs = root in self._callers or leads.has_writing_layer(module.source.text)
         for attempt in range(MAX_DEPTH, -1, -1):
             run, result = roots.run(self.context, module, root, constructs=constructs)
             doubtful = self._doubtful(run)
@@ -121,7 +125,10 @@ class Exploration:
         site: Site = write.site
         if site.module is not self.module or not (write.refused or write.spoiled):
             return False
-        return not roots.runs_without_gradients(self.context, site.function)
+        if site.function not in self._untracked:
+            is_off = roots.runs_without_gradients(self.context, site.function)
+            self._untracked[site.function] = is_off
+        return not self._untracked[site.function]
 
 
 def _needs_constructors(run: Run, module: Module, root: Root) -> bool:
@@ -139,7 +146,12 @@ def _summarise(run: Run, result: Values) -> Summary:
     def depends(write: Write) -> bool:
         if write.refused or write.spoiled:
             return write.seen or not write.refused
-        return write.tracked and any(data.storage in run.doubts for data in write.targets)
+        is_key = any(isinstance(getattr(s.node, "slice", None), ast.Name) for s in write.steps)
+        return (
+            write.tracked
+            and not is_key
+            and any(data.storage in run.doubts for data in write.targets)
+        )
 
     gives_pieces = any(cut.proof is not Proof.NAME for d in data_in(result) for cut in d.cuts)
     return Summary(gives_pieces, any(map(depends, run.writes)))

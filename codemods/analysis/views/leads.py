@@ -70,6 +70,7 @@ _NOT_A_TENSOR = re.compile(
     r"""[xt]?range\(|np\.|[{'"\d-]|.*\.(?:items|values|keys|\w*parameters|\w*modules|size|split"""
     r"""|tolist|numpy|readlines)\([^()]*\)+:?\s*$|.*\.shape(?:\[[^\]]*\])?\s*$"""
 )
+_PLAIN = re.compile(r"[\d{]|\[\]|np\.|(?:default|Ordered)?[dD]ict\(")
 _TENSOR_CODE = re.compile(r"torch\.|F\.|self\.\w+\(|model\(|\[:,| [-+*/@] |\.(\w+)\(")
 _ALIASING = operations.VIEWS | operations.RESHAPES | operations.PASSES | operations.CASTS
 _TENSOR_METHODS = operations.TENSOR_METHODS | operations.ARRAY_METHODS | operations.CASTS
@@ -127,8 +128,23 @@ def makes_pieces(text: str) -> bool:
     return next(_producers(text), None) is not None
 
 
+@lru_cache(maxsize=1)
 def has_writing_layer(text: str) -> bool:
     return "inplace" in text or _POSITIONAL_FLAG.search(text) is not None
+
+
+def is_from_another_file(text: str, attribute: str) -> bool:
+    """Whether an attribute of ``self`` is inherited, or is an object of an imported class."""
+    assigned = text.find(f"self.{attribute} = ")
+    if assigned < 0:
+        return f"def {attribute}(" not in text
+    maker = _CLASS.match(text, assigned + len(f"self.{attribute} = "))
+    return maker is not None and maker[1].partition(".")[0] in _imported(text)
+
+
+def is_simple_layer(text: str, name: str) -> bool:
+    """Whether a variable or an attribute is one of torch's layers, and holds no others."""
+    return re.search(rf"{name} = (?:torch\.)?nn\.(?!Sequential|Module)", text) is not None
 
 
 def _producers(text: str) -> Iterator[int]:
@@ -169,6 +185,10 @@ class _Function:
 
     def suspects(self, written: dict[str, int]) -> Iterator[int]:
         """Go back from the writes, through aliases, to a binding that may give a piece."""
+        body = self.text[self.start : self.end]
+        written = {name: at for name, at in written.items() if not _is_plain(body, name)}
+        if not written:
+            return
         last = max(written.values())
         line_end = self.text.find("\n", last) % (len(self.text) + 1)
         for loop in _COMPREHENSION.finditer(self.text, last, line_end):
@@ -262,18 +282,21 @@ class _Function:
         root, *rest = callee[1].split(".")
         if root == "super":
             return several
-        if [root, *rest][-1] in _WITHOUT_GRAD.findall(self.text):
+        if [root, *rest][-1] in _without_gradients(self.text):
             return True  # Ours, but any view that it gives is one not to be written.
         if root != "self":
             is_constructor = [root, *rest][-1][:1].isupper()
             return not is_constructor and root in _imported(self.text)
         if not rest or (len(rest) > 1 and not several):
             return False
-        assigned = self.text.find(f"self.{rest[0]} = ")
-        if assigned < 0:
-            return several and f"def {rest[0]}(" not in self.text  # An inherited method.
-        maker = _CLASS.match(self.text, assigned + len(f"self.{rest[0]} = "))
-        return maker is not None and maker[1].partition(".")[0] in _imported(self.text)
+        is_assigned = f"self.{rest[0]} = " in self.text
+        return (is_assigned or several) and is_from_another_file(self.text, rest[0])
+
+
+def _is_plain(body: str, name: str) -> bool:
+    """Whether a name is assigned once, and to a number, a container or an array."""
+    _, *after = body.split(f" {name} = ")
+    return len(after) == 1 and _PLAIN.match(after[0]) is not None and f"{name} in " not in body
 
 
 def _is_tensor_code(code: str) -> bool:
@@ -289,6 +312,11 @@ def _occurs_as_tensor(body: str, name: str) -> bool:
         elif (member := re.match(r"\.(\w+)", after)) and member[1] in _TENSOR_METHODS:
             return True
     return False
+
+
+@lru_cache(maxsize=1)
+def _without_gradients(text: str) -> list[str]:
+    return _WITHOUT_GRAD.findall(text)
 
 
 @lru_cache(maxsize=1)

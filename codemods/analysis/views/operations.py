@@ -76,7 +76,7 @@ SAVES_NOTHING = _names("""
     add sub subtract rsub neg negative clone sum mean cumsum cat concat concatenate stack hstack
     vstack repeat tile repeat_interleave flip roll pad tril triu masked_fill index_select where
     floor ceil round trunc sign copy fill zero index_put index_fill setitem getitem diag
-    split_copy unbind_copy
+    split_copy unbind_copy sort topk
 """)
 SAVES_RESULT = _names("""
     sigmoid tanh exp exp2 expm1 sqrt rsqrt reciprocal tan relu softmax log_softmax softmin
@@ -105,7 +105,7 @@ NEW_TENSOR = (
         addcmul addcdiv lerp cross_entropy nll_loss avg_pool2d adaptive_avg_pool2d cdist inverse
         remainder fmod floor_divide nan_to_num amax amin pixel_shuffle cosine_similarity
     """)
-) - _names("copy fill zero setitem getitem where split_copy unbind_copy")
+) - _names("copy fill zero setitem getitem where split_copy unbind_copy sort topk")
 #: Methods that numpy's arrays have too.
 ARRAY_METHODS = _names("""
     reshape flatten ravel squeeze transpose swapaxes diagonal sum mean std var prod cumsum cumprod

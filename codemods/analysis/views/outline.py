@@ -7,6 +7,7 @@ parsing. Most files that reach the view rules have no finding, and are spared th
 from __future__ import annotations
 
 import ast
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -28,10 +29,17 @@ class Outline:
         self.names = bindings(tree.body)
         self.functions: dict[Function, Nesting] = {}
         self._collect(tree.body, Nesting(None, None))
+        self._ordered = list(self.functions)
 
     def around(self, line: int) -> list[Function]:
         """The functions that hold a line, outermost first."""
-        return [f for f in self.functions if f.lineno <= line <= (f.end_lineno or f.lineno)]
+        index = bisect(self._ordered, line, key=lambda function: function.lineno)
+        found, function = [], self._ordered[index - 1] if index else None
+        while function is not None:
+            if line <= (function.end_lineno or line):
+                found.append(function)
+            function = self.functions[function].outer
+        return found[::-1]
 
     def _collect(self, body: list[ast.stmt], nesting: Nesting) -> None:
         for statement in statements(body):

@@ -21,6 +21,7 @@ Root: TypeAlias = Function | None
 
 _CALLED_BY_TORCH = ("forward", "__call__")
 _LINE_END = re.compile(r"\r\n|\r|\n")
+_MODE_OFF = re.compile("no_grad|inference_mode|set_grad_enabled|Function")
 _OFF_FOR_FILE = re.compile(r"\ntorch\.[\w.]*set_grad_enabled\(False\)")
 
 
@@ -68,10 +69,16 @@ def runs_without_gradients(context: Context, root: Root, under_way: tuple[Root, 
     if root is None or root in under_way:
         return False
     module, run = context.module, Run(context)
+    if not _MODE_OFF.search(module.source.text):
+        return False
     if (mode := functions.grad_mode(run, _closure(run, module, root))) is not None:
         return not mode and bool(under_way)
-    uses: list[ast.expr] = [node for node in module.nodes(ast.Name) if node.id == root.name]
-    uses += [node for node in module.nodes(ast.Attribute) if node.attr == root.name]
+    uses = [
+        node
+        for user in around(module, _mentions(module, root.name))
+        for node in ast.walk(user or module.tree)
+        if isinstance(node, ast.expr) and last_name(node) == root.name
+    ]
 
     def is_off(use: ast.expr) -> bool:
         function = module.function(use)

@@ -123,7 +123,11 @@ def _spare(values: Values, rivals: Values, state: State, other: State) -> Values
     """Note on the values that only one path gives what only the other path did to their memory."""
 
     def note(data: Data) -> Data:
-        missed = other.events(data.storage) - state.events(data.storage)
+        missed = other.events(data.storage)
+        if missed:
+            missed -= state.events(data.storage)
         return data._replace(spared=data.spared | missed) if missed else data
 
+    if not (other.written or other.saved or other.divided):
+        return values
     return tuple(v if v in rivals else transform((v,), note)[0] for v in values)

@@ -16,6 +16,7 @@ from codemods.analysis.views.values import (
     Closure,
     Data,
     Items,
+    Origin,
     Values,
     data_in,
     now,
@@ -218,9 +219,7 @@ def _loop(
         run.state = join(run.state, loop.continues)
         loop.continues.clear()
         ends.append(run.state.copy())
-        written = (data.storage for write in run.writes[count:] for data in write.targets)
-        touches_pieces = len(run.cuts) > cuts or not run.memory.cuts.keys().isdisjoint(written)
-        if repeating or not (touches_pieces and run.state.alive):
+        if repeating or not (run.state.alive and _must_repeat(run, cuts, count)):
             break
         run.repeating = True
     else:
@@ -230,6 +229,18 @@ def _loop(
     run.state = join(ends[0], ends[1:])
     execute(run, frame, node.orelse)
     run.state = join(run.state, loop.breaks)
+
+
+def _must_repeat(run: Run, cuts: int, count: int) -> bool:
+    """Whether a turn wrote to a piece or a base, or made a piece that the next may write to."""
+    made = run.writes[count:]
+    relevant = (write for write in made if write.tracked or run.state.grad_on)
+    for target in (target for write in relevant for target in write.targets):
+        if any(c.origin is not Origin.NO_GRAD for c in run.memory.cuts.get(target.storage, ())):
+            return True
+    new = [cut for cut in run.cuts[cuts:] if cut.origin is not Origin.NO_GRAD]
+    # A write that came before the cut may be to its piece, the next time round.
+    return any(write.refused or (new and write.time < new[-1].time) for write in made)
 
 
 def _read_handed_on(run: Run, first: State, second: State, made: list[writes.Write]) -> None:

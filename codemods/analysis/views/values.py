@@ -307,7 +307,13 @@ def contents(values: Iterable[Value]) -> list[Value]:
 
 
 def data_in(values: Iterable[Value]) -> list[Data]:
-    return [value for value in contents(values) if isinstance(value, Data)]
+    found = []
+    for value in values:
+        if type(value) is Data:
+            found.append(value)
+        elif type(value) is Items:
+            found += data_in(itertools.chain(*value.head, value.rest))
+    return found
 
 
 def transform(values: Values, change: Callable[[Data], Data]) -> Values:
