@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import last_name
+from codemods.analysis.syntax import is_load, is_store, last_name
 
 #: The keys that lead from a container down to the object. None stands for any key.
 Keys: TypeAlias = tuple[object, ...]
@@ -48,8 +48,7 @@ class Flow:
             if len(keys) > _MAX_NESTING or self._seen.get((node, keys)) in (False, doubtful):
                 continue
             self._seen[node, keys] = doubtful
-            is_target = isinstance(getattr(node, "ctx", None), ast.Store)
-            if isinstance(node, ast.expr) and not is_target:
+            if isinstance(node, ast.expr) and not is_store(node):
                 if not keys:
                     self.holders[node] = None
                     (self.doubtful.add if doubtful else self.doubtful.discard)(node)
@@ -93,13 +92,19 @@ class Flow:
 
     def _field(self, store: ast.Attribute, keys: Keys) -> Iterator[_Step]:
         program = self.program
-        cls = program.instance_of(store.value)
-        for node in program.attributes(store.attr):
-            if isinstance(node.ctx, ast.Load):
-                owner = program.instance_of(node.value)
-                if not (cls and owner) or owner in program.family(cls):
-                    self._guessing = not (cls and owner)
-                    yield node, keys
+        nodes = program.attributes(store.attr)
+        # With one assignment in the whole program, the name alone says which attribute it is.
+        is_unique = list(filter(is_store, nodes)) == [store]
+        owners = [kin for cls in self._classes(store.value) for kin in program.family(cls)]
+        for node in filter(is_load, nodes):
+            classes = self._classes(node.value)
+            if not (owners and classes) or any(cls in owners for cls in classes):
+                self._guessing = not ((owners and classes) or is_unique)
+                yield node, keys
+
+    def _classes(self, owner: ast.expr) -> list[ast.ClassDef]:
+        cls = self.program.instance_of(owner)
+        return [cls] if cls else self.calls.classes(owner)
 
     def _used(self, node: ast.expr, keys: Keys) -> Iterator[_Step]:
         parent = self.program.parent(node)

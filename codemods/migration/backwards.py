@@ -6,9 +6,10 @@ import ast
 from dataclasses import dataclass
 
 from codemods.analysis.program import Program
-from codemods.analysis.syntax import calls, is_constant, is_pure, last_name, receiver, same
+from codemods.analysis.syntax import calls, is_constant, is_pure, last_name, parts, receiver, same
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.setups import items, named_arguments
+from codemods.migration.uses import member_of_amp
 
 _PARAMETERS = "loss optimizers loss_id model delay_unscale delay_overflow_check".split()
 
@@ -40,6 +41,8 @@ def read_backward(call: ast.Call, program: Program) -> Backward:
     options = (value for name, value in named.items() if name != "loss")
     if not ({"loss", "optimizers"} <= named.keys() and all(map(is_pure, options))):
         raise Obstacle(call, "an argument of `scale_loss` comes from a call", "use a variable")
+    if any(member_of_amp(program.qualified(node)) is not None for node in parts(named["loss"])):
+        raise Obstacle(call, "the loss itself uses amp", "compute it in a statement of its own")
     return Backward(
         statement,
         named["loss"],

@@ -15,6 +15,7 @@ from codemods.analysis.syntax import (
     expressions,
     flatten,
     is_load,
+    is_pure,
     is_store,
     last_name,
     parts,
@@ -26,13 +27,15 @@ from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import EVALUATES, NO_GRAD, Operations
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit
+from codemods.migration.uses import member_of_amp
 
 
 @dataclass
 class _Slice:
     """The statements that compute a value."""
 
-    statements: list[ast.stmt] = field(default_factory=list)
+    #: An expression is an argument that has to be computed in a statement of its own.
+    statements: list[ast.stmt | ast.expr] = field(default_factory=list)
     computes: bool = False
     runs_model: bool = False
 
@@ -47,6 +50,9 @@ class Forwards:
         self.ops, self.calls, self.program, self.switch = ops, ops.calls, ops.program, switch
         #: Each statement that needs autocast, with the unit whose scaler says if it is on.
         self.marks: dict[ast.stmt, Unit] = {}
+        #: Losses that are computed in the very call that runs backward.
+        self.arguments: dict[ast.expr, Unit] = {}
+        self.backwards = [backward.statement for unit in units for backward in unit.backwards]
         for unit in units:
             for backward in unit.backwards:
                 found = self._slice(backward.statement, [backward.loss], set())
@@ -56,7 +62,11 @@ class Forwards:
                         "the forward pass behind this loss cannot be found",
                         "compute the loss in this function or in its caller",
                     )
-                self.marks = dict.fromkeys(found.statements, unit) | self.marks
+                for node in found.statements:
+                    if isinstance(node, ast.stmt):
+                        self.marks.setdefault(node, unit)
+                    else:
+                        self.arguments.setdefault(node, unit)
         for unit in units:
             (self._mark_strays if unit.backwards else self._mark_every_run)(unit)
         for routine in dict.fromkeys(map(self.program.routine, self.marks)):
@@ -93,10 +103,29 @@ class Forwards:
     def _through(self, end: ast.stmt, values: Sequence[ast.expr], seen: set[ast.stmt]) -> _Slice:
         """Like ``_slice``, and with ``end`` itself if the values are computed in it."""
         found = self._slice(end, values, seen)
-        nodes = (node for value in values for node in parts(value))
-        if any(self.calls.leads_to(node, self.ops.is_sensitive) for node in nodes):
+        computed = [
+            value
+            for value in values
+            if any(self.calls.leads_to(node, self.ops.is_sensitive) for node in parts(value))
+        ]
+        if len(computed) == 1 and self.ops.interruption(end) and self._can_go_first(computed[0]):
+            found.statements += computed
+        elif computed:
             found.statements.append(end)
         return found
+
+    def _can_go_first(self, value: ast.expr) -> bool:
+        """Whether an argument can be computed before its statement, with nothing else changed."""
+        call, statement = self.program.call_around(value), self.program.statement(value)
+        is_whole = getattr(statement, "value", None) is call
+        if call is None or not is_whole:
+            return False
+        others = [call.func, *(other for other in arguments(call) if other is not value)]
+        return all(map(is_pure, others)) and not any(
+            self.calls.leads_to(node, self.ops.is_update)
+            or member_of_amp(self.program.qualified(node))
+            for node in parts(value)
+        )
 
     def _through_attributes(
         self, end: ast.stmt, wanted: set[str], seen: set[ast.stmt]
@@ -191,7 +220,9 @@ class Forwards:
         for call in filter(None, map(program.call_of, self.ops.models.holders)):
             statement = program.statement(call)
             is_in_loop = any(isinstance(outer, Loop) for outer in program.ancestors(call))
-            is_loss = any(last_name(other) == "scale_loss" for other in calls(statement))
+            is_loss = statement in self.backwards or any(
+                program.contains(argument, call) for argument in self.arguments
+            )
             is_training = program.routine(call) in trainers and not self._evaluates(call)
             if is_training and is_in_loop and not is_loss and not self.switch.is_off(call):
                 self.marks.setdefault(statement, unit)

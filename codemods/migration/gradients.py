@@ -101,6 +101,9 @@ class Gradients:
             return next(filter(self._reads, expressions(statement)), None)
         if read := self.calls.does(statement, self._reads):
             return read
+        pauses = (n for n in expressions(statement) if isinstance(n, ast.Yield | ast.YieldFrom))
+        if Grads.FRESH in states and (pause := next(pauses, None)):
+            return pause  # Whoever runs the generator has the gradients now.
         routine = self.program.routine(statement)
         steps = [step for step in self.unit.steps if self.program.routine(step) is routine]
         is_before_step = not steps or any(position(statement) < position(step) for step in steps)
@@ -127,6 +130,8 @@ class Gradients:
             return is_read and not self._is_input(node.value) and not self.program.qualified(node)
         if not isinstance(node, ast.Call) or self.calls.targets(node):
             return False
+        if name in ("getattr", "attrgetter"):
+            return any(is_constant(argument, "grad") for argument in node.args)
         is_autograd = self.program.qualified(node.func).startswith("torch.autograd")
         return bool(_ABOUT_GRADIENTS.search(name)) and not (_NOT_A_READ.match(name) or is_autograd)
 

@@ -159,8 +159,8 @@ def _check_existing_autocast(regions: Regions, switch: Switch, patch: Patch) -> 
             flags = [k.value for k in call.keywords if k.arg == "enabled"]
             flags += [a for a in call.args[:1] if "cuda.amp" in program.qualified(call.func)]
             is_around = any(
-                statement in regions.inside
-                or calls.does(statement, lambda node: program.statement(node) in regions.inside)
+                statement in regions.cast
+                or calls.does(statement, lambda node: program.statement(node) in regions.cast)
                 for statement in body
             )
             is_fixed = all(isinstance(flag, ast.Constant) for flag in flags)
@@ -187,7 +187,7 @@ def _check_bce(regions: Regions, ops: Operations) -> None:
         return any(isinstance(m, ast.Call) and program.qualified(m.func) in _BCE for m in made)
 
     if program.mentioning("BCELoss") or program.mentioning("binary_cross_entropy("):
-        for statement in regions.inside:
+        for statement in regions.cast:
             if node := ops.calls.does(statement, is_bce):
                 raise Obstacle(
                     node,

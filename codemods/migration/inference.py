@@ -34,7 +34,7 @@ def rewrite_inference(setups: Sequence[Setup], switch: Switch, spelling: Spellin
     _check(setups, ops, switch)
     # There is no scaler to say whether amp is on, so a plain flag takes its way through the code.
     unit = Unit({s.models: s for s in setups}, set(ops.models.holders), set(), [], is_plural=False)
-    regions = Regions(Forwards([unit], ops, switch).marks, ops)
+    regions = Regions(Forwards([unit], ops, switch))
     if not regions.found:
         raise Obstacle(setups[0].call, "no call of this model was found", _REMEDY)
     hazards.check_casts(regions, switch, patch)

@@ -81,7 +81,7 @@ def _rewrite_training(
     units = trace(setups, backwards, switch)
     ops = Operations(calls, setups)
     reads = [Gradients(unit, units, ops, switch).plan(patch) for unit in units]
-    regions = Regions(Forwards(units, ops, switch).marks, ops)
+    regions = Regions(Forwards(units, ops, switch))
     if any(setup.levels != {"O0"} for setup in setups):
         hazards.check_casts(regions, switch, patch)
     checkpoints = [use for use in uses if use.member in members.CHECKPOINTS]
@@ -90,7 +90,7 @@ def _rewrite_training(
 
     emptied = [program.statement(setup.call) for setup in setups if remove_setup(setup, patch)]
     routines = [routine for found in reads for routine in found.timeline.routines]
-    around = [*routines, *regions.marks, *(use.node for use in uses)]
+    around = [*routines, *regions.marks, *regions.arguments, *(use.node for use in uses)]
     for unit, found in zip(units, reads, strict=True):
         name = patch.shared_name(_scaler_names(unit, len(units) > 1), around)
         UnitRewrite(found, regions, spelling).run(name, checkpoints, emptied)

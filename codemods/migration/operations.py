@@ -127,9 +127,9 @@ class Operations:
     def interruption(self, statement: ast.stmt) -> ast.expr | None:
         """What must not happen under autocast, which would cast it or outlive the block."""
         pauses = (n for n in expressions(statement) if isinstance(n, ast.Yield | ast.YieldFrom))
-        return next(pauses, None) or self.calls.does(statement, self._is_update)
+        return next(pauses, None) or self.calls.does(statement, self.is_update)
 
-    def _is_update(self, node: ast.expr) -> bool:
+    def is_update(self, node: ast.expr) -> bool:
         name = last_name(node)
         return isinstance(node, ast.Call) and (
             node in self.setup_calls

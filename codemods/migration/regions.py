@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from codemods.analysis.program import Routine
 from codemods.analysis.scopes import Function
 from codemods.analysis.syntax import blocks, calls, flatten, is_store, last_name, receiver
+from codemods.migration.forwards import Forwards
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.operations import NO_GRAD, Operations
+from codemods.migration.operations import NO_GRAD
 from codemods.migration.training import Unit
 
 
@@ -23,16 +24,24 @@ class Region:
 
 
 class Regions:
-    def __init__(self, marks: Mapping[ast.stmt, Unit], ops: Operations) -> None:
-        self.marks, self.ops, self.calls, self.program = marks, ops, ops.calls, ops.program
-        routines = dict.fromkeys(map(self.program.routine, marks))
+    def __init__(self, forwards: Forwards) -> None:
+        self.marks, self.arguments, self.ops = forwards.marks, forwards.arguments, forwards.ops
+        self.calls, self.program = forwards.calls, forwards.program
+        routines = dict.fromkeys(map(self.program.routine, self.marks))
         self.found = [region for routine in routines for region in self._cover(routine.body)]
         self.inside = dict.fromkeys(s for region in self.found for s in flatten(region.statements))
+        #: Those, and the statements whose loss may get a block of its own just before them.
+        self.cast = dict.fromkeys(
+            [*self.inside, *forwards.backwards, *map(self.program.statement, self.arguments)]
+        )
 
     def covers(self, node: ast.AST, seen: Collection[Routine] = ()) -> bool:
         """Whether a node is under autocast however it is reached."""
         routine = self.program.routine(node)
         if self.program.statement(node) in self.inside or routine in seen:
+            return True
+        outer = [node, *self.program.ancestors(node)]
+        if any(part in self.arguments or _is_scale_loss(part) for part in outer):
             return True
         if not isinstance(routine, Function) or self.calls.is_handed_out(routine):
             return False
@@ -97,6 +106,10 @@ class Regions:
         is_decorated = any(_is_no_grad(d) for callee in callees for d in callee.decorator_list)
         runs_model = self.calls.does(statement, self.ops.is_forward)
         return bool(runs_model and (is_decorated or self.calls.does(statement, _is_no_grad)))
+
+
+def _is_scale_loss(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and last_name(node) == "scale_loss"
 
 
 def _is_no_grad(node: ast.expr) -> bool:

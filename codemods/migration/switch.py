@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.module import Module
-from codemods.analysis.program import Program
+from codemods.analysis.program import Program, Routine
 from codemods.analysis.scopes import Function
 from codemods.analysis.syntax import Loop, is_pure, parts, position
 
@@ -76,16 +76,34 @@ class Switch:
             for store in stores
         )
 
-    def scenarios(self, tests: Sequence[ast.expr]) -> Iterator[dict[str, bool]]:
-        """Every way in which those of the tests that are settings of the run can come out.
+    def scenarios(
+        self, tests: Sequence[ast.expr], of_call: Routine | None = None
+    ) -> Iterator[dict[str, bool]]:
+        """Every way in which the tests that are fixed for a run, or for one call, can come out.
 
         A path that took one arm of such a test and then the other does not exist.
         """
         plain = (_positive(test, True)[0] for test in tests if self.truth(test) is None)
-        keys = dict.fromkeys(self._key(test) for test in plain if self._is_setting(test))
+        is_fixed = self._reads_only_parameters if of_call else self._is_setting
+        keys = dict.fromkeys(map(self._key, filter(is_fixed, plain)))
         chosen = list(keys)[:_MAX_SETTINGS]
         for values in itertools.product((True, False), repeat=len(chosen)):
             yield dict(zip(chosen, values, strict=True))
+
+    def _reads_only_parameters(self, test: ast.expr) -> bool:
+        """Like ``phase == "train"``, where the function never assigns to ``phase``."""
+        routine = self.program.routine(test)
+        for node in parts(test):
+            if isinstance(node, ast.Name):
+                bindings = self.program.definitions(node)
+                is_own = (
+                    isinstance(b, ast.arg) and self.program.routine(b) is routine for b in bindings
+                )
+                if not (bindings and all(is_own)):
+                    return False
+            elif not isinstance(node, ast.Compare | ast.Constant):
+                return False
+        return True
 
     def _is_setting(self, test: ast.expr) -> bool:
         """Whether it reads only options that are made once, like ``args.accumulation > 1``."""

@@ -32,6 +32,7 @@ from codemods.analysis.syntax import calls as calls_in
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.switch import Switch, conditions
 from codemods.migration.training import Unit
+from codemods.migration.windows import follows_every_step
 
 
 class Grads(Enum):
@@ -89,13 +90,12 @@ class Timeline:
         self.after_discarding: set[ast.Call] = set()
         self._stack: list[Routine] = []
         self._exits: dict[type[ast.stmt], States] = defaultdict(frozenset)
-        self._results: dict[tuple[Routine, States], States] = {}
+        self._results: dict[tuple[Routine, States, frozenset[object]], States] = {}
         self._assumed: Mapping[str, bool] = {}
         self.routines = calls.above([*self.setups, *unit.steps, *(b.call for b in unit.backwards)])
         self._stepping = calls.above(unit.steps)
-        for assumed in switch.scenarios(self._branches()):
+        for assumed in switch.scenarios(self._branches(self.routines)):
             self._assumed = assumed
-            self._results.clear()
             self._run()
 
     def enters(self, call: ast.Call) -> bool:
@@ -120,9 +120,9 @@ class Timeline:
         is_seen = bool(callers) and not self.calls.is_handed_out(routine)
         return is_seen and all(self.is_over(caller, [*seen, routine]) for caller in callers)
 
-    def _branches(self) -> list[ast.expr]:
+    def _branches(self, routines: Iterable[Routine]) -> list[ast.expr]:
         """The tests that decide whether a backward pass, a step or a clearing happens."""
-        events = (call for routine in self.routines for call in calls_under(routine.body))
+        events = (call for routine in routines for call in calls_under(routine.body))
         ours = (c for c in events if c in self.backwards or c in self.unit.steps or self._clears(c))
         return [branch.test for call in ours for branch, _ in conditions(self.program, call)]
 
@@ -172,15 +172,20 @@ class Timeline:
     def _call(self, routine: Routine, states: States) -> States:
         if routine in self._stack:
             return states
-        if (routine, states) not in self._results:
+        key = routine, states, frozenset[object](self._assumed.items())
+        if key not in self._results:
             outer, self._exits = self._exits, defaultdict(frozenset)
             self._stack.append(routine)
-            after = self._block(routine.body, states)
+            settings, after = self._assumed, _NOTHING
+            for assumed in self.switch.scenarios(self._branches([routine]), of_call=routine):
+                self._assumed = {**assumed, **settings}
+                after |= self._block(routine.body, states)
+            self._assumed = settings
             after |= self._exits[ast.Return]
-            self._results[routine, states] = _aged(after) if routine in self._stepping else after
+            self._results[key] = _aged(after) if routine in self._stepping else after
             self._stack.pop()
             self._exits = outer
-        return self._results[routine, states]
+        return self._results[key]
 
     def _block(self, block: Iterable[ast.stmt], states: States) -> States:
         for statement in block:
@@ -201,6 +206,8 @@ class Timeline:
         if isinstance(statement, ast.If):
             truth = self.switch.truth(statement.test, self._assumed)
             body = self._block(statement.body, _NOTHING if truth is False else states)
+            if follows_every_step(statement, self.unit.steps, self.program):
+                states -= {Grads.STEPPED}
             return body | self._block(statement.orelse, _NOTHING if truth else states)
         if isinstance(statement, Loop) and statement not in self.unit.rounds.values():
             return self._loop(statement, states)

@@ -23,6 +23,7 @@ class UnitRewrite:
         self.reads, self.unit, self.switch = reads, reads.timeline.unit, reads.timeline.switch
         self.ops, self.spelling, self.patch = regions.ops, spelling, spelling.patch
         self.regions = [region for region in regions.found if region.unit is self.unit]
+        self.arguments = [node for node, unit in regions.arguments.items() if unit is self.unit]
         self.steps = reads.timeline.scaled_steps()
         #: The code that means the scaler at each place that needs it.
         self.scaler: dict[ast.AST, str] = {}
@@ -34,6 +35,8 @@ class UnitRewrite:
             first, last = region.statements[0], region.statements[-1]
             options = ["cache_enabled=False"] if region.needs_cache_off else []
             self.patch.add(Wrap(first, last, self._autocast(first, *options)))
+        for argument in self.arguments:
+            self.patch.add(Replace(argument, self._compute_first(argument)))
         for backward in self.unit.backwards:
             self._backward(backward)
         self._unscale()
@@ -51,6 +54,7 @@ class UnitRewrite:
         self.is_always_on = not any(render(c.terms, "'") for c in creations(wiring, emptied))
         if not self.is_always_on:  # Then each autocast block has to ask the scaler.
             needs += [region.statements[0] for region in self.regions]
+            needs += map(self.patch.program.statement, self.arguments)
             wiring = Wiring(self.unit, name, needs, self.switch)
         self.scaler = wiring.at
         self.patch.add(*wiring.edits)
@@ -64,15 +68,23 @@ class UnitRewrite:
         enabled = [] if self.is_always_on else [f"enabled={self.scaler[at]}.is_enabled()"]
         return self.spelling.autocast(at, *enabled, *options)
 
+    def _compute_first(self, loss: ast.expr) -> str:
+        """Compute a loss under autocast ahead of its statement. Returns the variable for it."""
+        statement = self.patch.program.statement(loss)
+        name = self.patch.fresh_name(["loss", "total_loss"], statement)
+        text = self.patch.program.module(loss).text(loss)
+        value = text if loss.lineno == loss.end_lineno else ast.unparse(loss)
+        self.patch.add(
+            Insert(statement, f"with {self._autocast(statement)}:\n    {name} = {value}")
+        )
+        return name
+
     def _backward(self, backward: Backward) -> None:
         patch, statement, loss = self.patch, backward.statement, backward.loss
         scale = f"{self.scaler[statement]}.scale({{0}})"
         scaled = Code(scale, (loss,))
         if any(self.ops.calls.leads_to(node, self.ops.computes) for node in parts(loss)):
-            name = patch.fresh_name(["loss", "total_loss"], statement)
-            code = f"with {self._autocast(statement)}:\n    {name} = {{0}}"
-            patch.add(Insert(statement, Code(code, (loss,))))
-            scaled = Code(scale.format(name), ())
+            scaled = Code(scale.format(self._compute_first(loss)), ())
         patch.add(Unwrap(statement), Replace(receiver(backward.call) or loss, scaled))
         plain = receiver(backward.twin) if backward.twin else None
         if plain and not self.switch.is_off(plain):
