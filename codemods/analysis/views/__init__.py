@@ -1,8 +1,11 @@
 """Find in-place writes to the views that autograd refuses to update.
 
-``leads`` picks, from the text, the functions worth a look. ``exploration`` executes each of them
-abstractly in a ``run``, alone and under its callers, which records every write and who can see
-it. ``verdicts`` turns the faulty writes into findings, with a fix from ``rebind`` or ``reslice``.
+- ``leads`` and ``tracing`` pick, from the text, the functions worth a look.
+- ``exploration`` executes each of them abstractly, from ``roots``, alone and under its callers.
+- A ``run`` goes through ``statements``, ``expressions`` and ``calls`` on the ``values`` in a
+  ``state``. ``library``, ``layers`` and ``primitives`` model torch and Python.
+- ``writes`` and ``memory`` record each write, whether autograd refuses it and who can see it.
+- ``verdicts`` turns faulty writes into findings, with a fix from ``rebind`` or ``reslice``.
 """
 
 from __future__ import annotations

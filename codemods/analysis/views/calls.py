@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,11 +11,11 @@ from codemods.analysis.views import (
     containers,
     functions,
     layers,
-    leads,
     library,
     objects,
     primitives,
     tensors,
+    unread,
     writes,
 )
 from codemods.analysis.views.hints import last_name
@@ -32,11 +31,9 @@ from codemods.analysis.views.values import (
     Cut,
     Data,
     Deferred,
-    Grad,
     Imported,
     Instance,
     Items,
-    Kind,
     Layer,
     Library,
     Origin,
@@ -55,10 +52,6 @@ from codemods.analysis.views.values import (
 if TYPE_CHECKING:
     from codemods.analysis.views.run import Run
 
-# What the name of a callee that we cannot read suggests.
-_MODEL = re.compile(r"(?:\w+_)?(?:model|net|network|encoder|decoder|module)")
-_LOOKUP = re.compile(r"_*(?:get|pop|peek|fetch|load|lookup|cached?|last|sample|read)(?:attr|_\w*)?")
-_LOGGING = re.compile(r"debug|info|warn\w*|error|log\w*|add_\w+|write|save\w*")
 _SAME_MODULE = ("to", "cuda", "cpu", "float", "half", "double", "bfloat16", "train", "eval")
 
 
@@ -103,7 +96,7 @@ def evaluate(run: Run, frame: Frame, node: ast.Call) -> Values:
     found = [_method(run, call, owner, func.attr) for owner in owners if owner not in data]
     if data:
         result = library.method(run, call, func.value, data, func.attr)
-        found.append(_unread(run, call, data) if result is None else result)
+        found.append(unread.result(run, call, data) if result is None else result)
     return union(*found)
 
 
@@ -132,7 +125,7 @@ def _arguments(
 ) -> Arguments:
     def value_of(argument: ast.expr) -> Values:
         values = run.evaluate(frame, argument)
-        if opened is None or not (argument in run.context.watched or _matter(run, values)):
+        if opened is None or not (argument in run.context.watched or run.memory.matters(values)):
             return values
         write = writes.open_argument(run, frame, argument, values)
         opened.append(write)
@@ -159,13 +152,10 @@ def _arguments(
     return arguments
 
 
-def _matter(run: Run, values: Values) -> bool:
-    """Whether a piece, or the base of one, is among the values."""
-    return any(data.cuts or data.storage in run.memory.cuts for data in data_in(values))
-
-
 def _invoke(run: Run, call: Call, callee: Value) -> Values:
-    follow = call.follow or call.node in run.context.focus or _matter(run, call.arguments.values)
+    follow = (
+        call.follow or call.node in run.context.focus or run.memory.matters(call.arguments.values)
+    )
     match callee:
         case Library(name):
             return _library(run, call, name)
@@ -195,7 +185,7 @@ def _invoke(run: Run, call: Call, callee: Value) -> Values:
             return unknown()
         case Closure(frame=Frame() as top, node=node) if run.state.written:
             run.memory.use(data_in(run.memory.mentioned(top, node)), tracked=False)  # Globals.
-    result = _unread(run, call, ())
+    result = unread.result(run, call, ())
     if isinstance(callee, Imported | Deferred | Instance | Closure):
         given = [data.storage for data in data_in(call.arguments.values)]
         run.skipped += [Skipped(call.node, callee, data.storage, given) for data in data_in(result)]
@@ -220,7 +210,7 @@ def _library(run: Run, call: Call, dotted: str) -> Values:
     name, arguments = dotted.rpartition(".")[2], call.arguments
     if not dotted.startswith(("torch.", "einops.")):
         result = primitives.function(run, call, dotted)
-        return _unread(run, call, ()) if result is None else result
+        return unread.result(run, call, ()) if result is None else result
     if name == "set_grad_enabled" and call.node is call.frame.discarded:
         run.state.grad_on = conditions.grad_mode(run, call.frame, call.node) is not False
         return (OTHER,)
@@ -231,7 +221,7 @@ def _library(run: Run, call: Call, dotted: str) -> Values:
     if dotted.startswith("torch.nn.") and name[0].isupper() and name != "Parameter":
         return layers.construct(run, call, name)
     if name[0].isupper() and not name.endswith(("Tensor", "Parameter", "Variable")):
-        return _unread(run, call, ())
+        return unread.result(run, call, ())
     return library.function(run, call, dotted)
 
 
@@ -289,35 +279,3 @@ def _method(run: Run, call: Call, owner: Value, name: str) -> Values:
             case "forward", _:
                 return _invoke(run, call, owner)
     return invoke(run, call, objects.attribute(run, call.frame, call.node, (owner,), name))
-
-
-def _unread(run: Run, call: Call, receivers: Values) -> Values:
-    """A call of code that we cannot read: a computation, unless it looks like something else."""
-    name, values = last_name(call.node.func), call.arguments.values
-    is_discarded = call.node is call.frame.discarded and not _LOGGING.fullmatch(name)
-    if is_discarded or name[:1].isupper():
-        run.memory.keep(values)
-    if not values or _LOOKUP.fullmatch(name):
-        run.memory.use((*receivers, *values), tracked=False)
-        return unknown() if run.state.grad_on else (Data(Storage(shared=True), grad=Grad.NO),)
-    run.memory.use(receivers, tracked=False)
-    grad = Grad.YES if _MODEL.fullmatch(name) else Grad.MAYBE
-    (result,) = data_in(tensors.compute(run, "call", values, grad=grad))
-    if not run.constructs:
-        _note_submodule(run, call, result)
-    return (result._replace(kind=Kind.UNKNOWN),)
-
-
-def _note_submodule(run: Run, call: Call, result: Data) -> None:
-    """Note where it would matter what the constructor made of an attribute that is called."""
-    node, text = call.node.func, call.frame.module.source.text
-    while isinstance(node, ast.Subscript):
-        node = node.value
-    name = last_name(node)
-    handed_piece = _matter(run, call.arguments.values)
-    if handed_piece and not leads.is_simple_layer(text, name):
-        run.curious = True
-    if isinstance(node, ast.Attribute) and last_name(node.value) == "self":
-        result.storage.given = True
-        if handed_piece or leads.is_from_another_file(text, name):
-            run.doubts.add(result.storage)

@@ -55,6 +55,8 @@ def grad_mode(run: Run, frame: Frame, node: ast.expr) -> bool | None:
         name = next((n.rpartition(".")[2] for n in imported if n.startswith("torch.")), name)
     if name in ("no_grad", "once_differentiable", "enable_grad"):
         return name == "enable_grad"
+    if name == "custom_op" or (name == "impl" and "library" in ast.unparse(call.func)):
+        return False  # The kernel of an operator runs below autograd.
     if name not in ("inference_mode", "set_grad_enabled"):
         return None
     flags = [*call.args, *(keyword.value for keyword in call.keywords)]

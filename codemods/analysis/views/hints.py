@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections import defaultdict
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
+from codemods.analysis.scopes import Function
 from codemods.analysis.views import operations
+from codemods.analysis.views.state import Frame
 from codemods.analysis.views.values import NUMBER, OTHER, TEXT, Data, Kind, Storage, Values
 
 _OPTIONAL = re.compile(r"(?:\w+\.)?Optional\[(.*)\]|(.*) \| None|None \| (.*)")
@@ -35,37 +37,22 @@ def declared(annotation: ast.expr | None) -> Values:
     return (Data(Storage(shared=True, given=True), kind),)
 
 
-class Usage:
-    """How functions use their variables."""
-
-    def __init__(self) -> None:
-        self._uses: dict[ast.AST, dict[str, list[tuple[ast.Name, ast.AST]]]] = {}
-
-    def kind(self, function: ast.AST | None, node: ast.expr) -> Kind:
-        """What the other uses of a variable, between two assignments, say of its type."""
-        if not isinstance(node, ast.Name) or function is None:
-            return Kind.UNKNOWN
-        uses = self._of(function).get(node.id, [])
-        if any(_callee(parent) in ("isinstance", "is_tensor", "type") for _, parent in uses):
-            return Kind.UNKNOWN  # The function takes more than one type.
-        stores = [
-            name.lineno
-            for name, parent in uses
-            if isinstance(name.ctx, ast.Store) and not isinstance(parent, ast.AugAssign)
-        ]
-        first = max((line for line in stores if line < node.lineno), default=0)
-        last = min((line for line in stores if line >= node.lineno), default=math.inf)
-        kinds = (_kind_of_use(name, parent) for name, parent in uses if first < name.lineno <= last)
-        return max(kinds, default=Kind.UNKNOWN)
-
-    def _of(self, function: ast.AST) -> dict[str, list[tuple[ast.Name, ast.AST]]]:
-        if function not in self._uses:
-            uses = self._uses[function] = defaultdict(list)
-            for parent in ast.walk(function):
-                for child in ast.iter_child_nodes(parent):
-                    if isinstance(child, ast.Name):
-                        uses[child.id].append((child, parent))
-        return self._uses[function]
+def kind_by_use(frame: Frame, node: ast.expr) -> Kind:
+    """What the other uses of a variable, between two assignments, say of its type."""
+    if not isinstance(node, ast.Name) or frame.function is None:
+        return Kind.UNKNOWN
+    uses = _uses(frame.module.source.lines, frame.function, node.id)
+    if any(_callee(parent) in ("isinstance", "is_tensor", "type") for _, parent in uses):
+        return Kind.UNKNOWN  # The function takes more than one type.
+    stores = [
+        name.lineno
+        for name, parent in uses
+        if isinstance(name.ctx, ast.Store) and not isinstance(parent, ast.AugAssign)
+    ]
+    first = max((line for line in stores if line < node.lineno), default=0)
+    last = min((line for line in stores if line >= node.lineno), default=math.inf)
+    kinds = (_kind_of_use(name, parent) for name, parent in uses if first < name.lineno <= last)
+    return max(kinds, default=Kind.UNKNOWN)
 
 
 def named_like_a_tensor(node: ast.expr, beside: Sequence[ast.expr]) -> bool:
@@ -80,6 +67,26 @@ def last_name(node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _uses(text: list[str], function: Function, name: str) -> list[tuple[ast.Name, ast.AST]]:
+    """Each use of a name, with its parent. Only nodes on lines that hold the name are visited."""
+    lines = [
+        n for n in range(function.lineno, (function.end_lineno or 0) + 1) if name in text[n - 1]
+    ]
+    found: list[tuple[ast.Name, ast.AST]] = []
+    stack: list[ast.AST] = [function]
+    while stack:
+        parent = stack.pop()
+        for child in ast.iter_child_nodes(parent):
+            if isinstance(child, ast.Name):
+                if child.id == name:
+                    found.append((child, parent))
+            elif not isinstance(child, ast.expr | ast.stmt) or (
+                bisect_left(lines, child.lineno) < bisect_right(lines, child.end_lineno or 0)
+            ):
+                stack.append(child)
+    return found
 
 
 def _callee(node: ast.AST) -> str:

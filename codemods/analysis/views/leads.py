@@ -8,13 +8,13 @@ write to a name that a loop, an unpacking, a ``no_grad`` block or another file's
 from __future__ import annotations
 
 import re
-import sys
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
 from codemods.analysis.views import operations
+from codemods.analysis.views.tracing import NAME, FunctionText
 
 _TEXT = r"""[rbuf]{0,2}['"]"""
 # Every pattern that scans a whole file starts with a literal, which `re` finds fastest.
@@ -22,7 +22,7 @@ _PRODUCERS = [
     re.compile(pattern)
     for pattern in (
         r"split(?:_with_sizes|(?<!\wsplit)(?<!path\.split)(?<!\bre\.split)(?<!\bnp\.split)"
-        rf"(?<!\btf\.split)(?<!osp\.split)(?<!text\.split)(?<!line\.split)\((?!\s*(?:{_TEXT}|\)|os\.)))",
+        rf"(?<!\btf\.split)(?<!osp\.split)\((?!\s*(?:{_TEXT}|\)|os\.)))",
         r"chunk\((?<!\wchunk\()",
         r"unbind\b",
         r"register_full_backward",
@@ -40,8 +40,10 @@ _OPERATORS = re.compile(rf"=(?<=[-+*/%]=)(?!\s*(?:{_TEXT}|\[))")
 _WRITTEN = re.compile(r"[ \t]*(?:(?:if|else|for)\b[^\n]*?: +)?(\w+)(?:\[| *[-+*/%])")
 _METHODS = re.compile(r"_\((?<!__\()")
 _RECEIVER = re.compile(
-    r"(?<![\w.])(\w+)(?:\[[^\n=]*\]|\.(?!data|grad)\w+(?:\([^()]*\))?)*?\.(\w+_)\("
+    r"(?<![\w.])(\w+)(?:\[(?:[^\[\]]|\[[^\[\]]*\])*\]|\.(?!data|grad)\w+\b(?:\([^()]*\))?)*?"
+    r"\.(\w+_)\("
 )
+_LONGEST_RECEIVER = 200
 _ARGUMENT = re.compile(r"(?:torch\.|init\.|F\.|self\.|(?<![\w.]))\w+_\((\w+)[,)\[]")
 _LAYER_CALL = re.compile(r"(?:self\.\w*(?:act|lu|LU|af)\w*|F\.\w*lu6?|\bact|\brelu)\((\w+)")
 
@@ -49,39 +51,6 @@ _POSITIONAL_FLAG = re.compile(r"LU6?\((?:[\d.e-]+, *)?True")
 
 _FUNCTION = re.compile(r"def ")
 _HEADER = re.compile(r"def (?!forward|__)(\w+)\(\s*(?:(?:self|cls),\s*)?(\w+)")
-_BINDING = re.compile(
-    r"\n([ \t]*)(?:for ([\w, *()]+?) in |([\w*(\[][\w, *()\[\]]*?)(?:: [\w.]+)? *=(?!=))\s*(.*)"
-)
-_COMPREHENSION = re.compile(r" for (\w[\w, ]*?) in (.*)")
-_NO_GRAD = re.compile(r"\n([ \t]*)with [^\n]*(?:no_grad|inference_mode|set_grad_enabled)\(")
-_WITHOUT_GRAD = re.compile(r"@torch\.(?:no_grad|inference_mode)\(\)\s+def (\w+)")
-_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
-_OPERAND = re.compile(r"(?<![\w.])([A-Za-z_][\w.]*)(?![\w.(])")
-_CALLEE = re.compile(r"([\w.]+)\(")
-_CLASS = re.compile(r"((?:\w+\.)*[A-Z]\w*)\(")
-_IMPORT = re.compile(r"import (\([^)]*\)|.*)")
-_WRAPPER = re.compile(r"(?:zip|enumerate|reversed|list|tuple|iter|tqdm|map)\(")
-_CHECKPOINT = re.compile(r"(?:[\w.]+\.)?checkpoint\(")
-_DISPLAY = re.compile(r"[(\[]?\w+(?:\[[^\]]*\])?, [^()]*[)\]]?\s*")
-_VIEW = re.compile(
-    r"(?:list\(|tuple\(|[\w.]*rearrange\(|torch\.(\w+)\()?([\w.]+?)(?:\s*$|[\[,)]|\.(\w+)\()"
-)
-_NOT_A_TENSOR = re.compile(
-    r"""[xt]?range\(|np\.|[{'"\d-]|.*\.(?:items|values|keys|\w*parameters|\w*modules|size|split"""
-    r"""|tolist|numpy|readlines)\([^()]*\)+:?\s*$|.*\.shape(?:\[[^\]]*\])?\s*$"""
-)
-_PLAIN = re.compile(r"[\d{]|\[\]|np\.|(?:default|Ordered)?[dD]ict\(")
-_TENSOR_CODE = re.compile(r"torch\.|F\.|self\.\w+\(|model\(|\[:,| [-+*/@] |\.(\w+)\(")
-_ALIASING = operations.VIEWS | operations.RESHAPES | operations.PASSES | operations.CASTS
-_TENSOR_METHODS = operations.TENSOR_METHODS | operations.ARRAY_METHODS | operations.CASTS
-_GIVES_TENSOR = (
-    (_TENSOR_METHODS | operations.NEW_TENSOR | operations.WRITABLE_SPLITS)
-    - operations.WITH_INDICES
-    - {"size"}
-)
-_LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "torchvision", "numpy", "scipy", "einops", "cv2", "tensorflow", "jax", "yaml")
-}
 
 
 @lru_cache(maxsize=1)
@@ -93,14 +62,14 @@ def find(text: str) -> tuple[int, ...]:
         aliases += [_word_before(text, match.start()) for match in _ALIAS.finditer(text)]
     for alias in filter(None, aliases):
         found += (match.start() for match in re.finditer(rf"{alias}\(", text))
-    return (*found, *_suspects(text, list(_writes(text))))
+    if writes := list(_writes(text)):
+        found += _suspects(text, writes)
+    return tuple(found)
 
 
 def _suspects(text: str, writes: list[tuple[int, str]]) -> Iterator[int]:
     """The leads among the writes. A call of a function that writes its argument is one more."""
-    starts = (
-        [0, *(match.start() for match in _FUNCTION.finditer(text)), len(text)] if writes else []
-    )
+    starts = [0, *(match.start() for match in _FUNCTION.finditer(text)), len(text)]
     writers: set[str] = set()
     while writes:
         by_function: dict[int, dict[str, int]] = defaultdict(dict)
@@ -112,13 +81,13 @@ def _suspects(text: str, writes: list[tuple[int, str]]) -> Iterator[int]:
             if header and header[2] in names and header[1] not in writers:
                 writers.add(header[1])
                 writes += _first_arguments(text, header[1])
-            yield from _Function(text, starts[index - 1], starts[index]).suspects(names)
+            yield from FunctionText(text, starts[index - 1], starts[index]).suspects(names)
 
 
 def _first_arguments(text: str, callee: str) -> Iterator[tuple[int, str]]:
     offset = text.find(f"{callee}(")
     while offset >= 0:
-        argument = _NAME.match(text, offset + len(callee) + 1)
+        argument = NAME.match(text, offset + len(callee) + 1)
         if argument and not text.endswith("def ", 0, offset):
             yield offset, argument[0]
         offset = text.find(f"{callee}(", offset + 1)
@@ -131,20 +100,6 @@ def makes_pieces(text: str) -> bool:
 @lru_cache(maxsize=1)
 def has_writing_layer(text: str) -> bool:
     return "inplace" in text or _POSITIONAL_FLAG.search(text) is not None
-
-
-def is_from_another_file(text: str, attribute: str) -> bool:
-    """Whether an attribute of ``self`` is inherited, or is an object of an imported class."""
-    assigned = text.find(f"self.{attribute} = ")
-    if assigned < 0:
-        return f"def {attribute}(" not in text
-    maker = _CLASS.match(text, assigned + len(f"self.{attribute} = "))
-    return maker is not None and maker[1].partition(".")[0] in _imported(text)
-
-
-def is_simple_layer(text: str, name: str) -> bool:
-    """Whether a variable or an attribute is one of torch's layers, and holds no others."""
-    return re.search(rf"{name} = (?:torch\.)?nn\.(?!Sequential|Module)", text) is not None
 
 
 def _producers(text: str) -> Iterator[int]:
@@ -164,7 +119,7 @@ def _writes(text: str) -> Iterator[tuple[int, str]]:
     """Where a variable, or a view of one, may be written in place."""
     for match in _METHODS.finditer(text):
         offset = match.start()
-        start = text.rfind("\n", 0, offset) + 1
+        start = max(text.rfind("\n", 0, offset) + 1, offset - _LONGEST_RECEIVER)
         for method in _RECEIVER.finditer(text, start, match.end()):
             if operations.written_by(method[2]):
                 yield offset, method[1]
@@ -175,156 +130,3 @@ def _writes(text: str) -> Iterator[tuple[int, str]]:
             yield match.start(), written[1]
     if has_writing_layer(text):
         yield from ((match.start(), match[1]) for match in _LAYER_CALL.finditer(text))
-
-
-class _Function:
-    """The text from one ``def`` to the next."""
-
-    def __init__(self, text: str, start: int, end: int) -> None:
-        self.text, self.start, self.end = text, start, end
-
-    def suspects(self, written: dict[str, int]) -> Iterator[int]:
-        """Go back from the writes, through aliases, to a binding that may give a piece."""
-        body = self.text[self.start : self.end]
-        written = {name: at for name, at in written.items() if not _is_plain(body, name)}
-        if not written:
-            return
-        last = max(written.values())
-        line_end = self.text.find("\n", last) % (len(self.text) + 1)
-        for loop in _COMPREHENSION.finditer(self.text, last, line_end):
-            if written.keys() & _NAME.findall(loop[1]) and self._may_be_tensor(loop[2], True):
-                yield last
-        for match in reversed(list(_BINDING.finditer(self.text, self.start, line_end))):
-            is_loop, targets, value = bool(match[2]), match[2] or match[3], match[4]
-            names = _NAME.findall(targets.partition("[")[0] or targets)
-            names = names[value.startswith("enumerate(") :]
-            offset = max((written.get(name, -1) for name in names), default=-1)
-            if (is_loop or len(names) > 1) and offset < match.start(4):
-                yield from self._base_written(match, written)
-            elif offset < match.start(4) or _NOT_A_TENSOR.match(value):
-                continue
-            elif self._gives_piece(value, is_loop, len(names) > 1, offset):
-                yield offset
-                return
-            elif is_loop:
-                written.update(dict.fromkeys(_OPERAND.findall(value), offset))
-            else:
-                yield from self._follow(match, written, offset)
-
-    def _base_written(self, loop: re.Match[str], written: dict[str, int]) -> Iterator[int]:
-        """Writing to what a loop goes over spoils the elements to come."""
-        for name in written.keys() & _NAME.findall(loop[4]):
-            is_later = written[name] > loop.end() and not _NOT_A_TENSOR.match(loop[4])
-            if is_later and "torch" in self.text and self._may_be_tensor(loop[4], False):
-                yield written[name]
-
-    def _follow(self, binding: re.Match[str], written: dict[str, int], write: int) -> Iterator[int]:
-        """Note what the bound name may be an alias of."""
-        value = binding[4]
-        view = _VIEW.match(value)
-        if value.startswith("map(") or _DISPLAY.fullmatch(value):
-            written.update(dict.fromkeys(_NAME.findall(value), write))
-        elif view and (view[1] or view[3] or "view") in _ALIASING:
-            written[view[2]] = write
-            if self._is_untracked(binding, write):
-                yield write
-
-    def _gives_piece(self, value: str, is_loop: bool, is_unpacked: bool, write: int) -> bool:
-        if self.text[write] == "=" and "torch" not in self.text:
-            return is_unpacked and self._is_foreign(value, True)  # Nothing here shows a tensor.
-        if _CHECKPOINT.match(value) or self._is_foreign(value, is_loop or is_unpacked):
-            return True
-        if is_loop or value.startswith(("list(", "tuple(")):
-            return self._may_be_tensor(value, self.text[write] != "=" or self._is_called())
-        return is_unpacked and not _DISPLAY.fullmatch(value) and self._may_be_tensor(value, False)
-
-    def _may_be_tensor(self, value: str, any_parameter: bool) -> bool:
-        """Whether anything suggests that an iterated expression is a tensor."""
-        callee = _CALLEE.match(value)
-        if callee and not _WRAPPER.match(value):
-            name = callee[1].rpartition(".")[2]
-            if callee[1].startswith("self."):
-                return name in _TENSOR_METHODS or f"{callee[1]} = nn.Linear" in self.text
-            return name in _GIVES_TENSOR
-        if _is_tensor_code(value):
-            return True
-        body = self.text[self.start : self.end]
-        header = body[: body.find(":\n") % (len(body) + 1)]
-        for name in _OPERAND.findall(value):
-            if name.startswith("self."):
-                if name.endswith(("weight", "mean", "std")) or f"{name} = nn.Par" in self.text:
-                    return True
-            elif _occurs_as_tensor(body, name):
-                return True
-            parameter = re.search(rf"[(,]\s*{name}\b(: *[^,=\n]*)?", header)
-            if parameter and ("Tensor" in parameter[1] if parameter[1] else any_parameter):
-                return True
-        return False
-
-    def _is_called(self) -> bool:
-        """Whether a caller in the file could show that an argument is a tensor."""
-        name = _CALLEE.match(self.text, self.start + len("def "))
-        return name is not None and self.text.count(name[0]) > 1
-
-    def _is_untracked(self, binding: re.Match[str], write: int) -> bool:
-        """Whether a binding lies in a ``no_grad`` block that has ended before the write."""
-        for block in _NO_GRAD.finditer(self.text, self.start, binding.start() + 1):
-            end = re.compile(rf"\n[ \t]{{0,{len(block[1])}}}[^\s#]").search(self.text, block.end())
-            if end and binding.start() < end.start() < write:
-                return True
-        return False
-
-    def _is_foreign(self, value: str, several: bool) -> bool:
-        """Whether an expression starts with a call of something that another file may define."""
-        callee = _CALLEE.match(value)
-        if callee is None:
-            return False
-        root, *rest = callee[1].split(".")
-        if root == "super":
-            return several
-        if [root, *rest][-1] in _without_gradients(self.text):
-            return True  # Ours, but any view that it gives is one not to be written.
-        if root != "self":
-            is_constructor = [root, *rest][-1][:1].isupper()
-            return not is_constructor and root in _imported(self.text)
-        if not rest or (len(rest) > 1 and not several):
-            return False
-        is_assigned = f"self.{rest[0]} = " in self.text
-        return (is_assigned or several) and is_from_another_file(self.text, rest[0])
-
-
-def _is_plain(body: str, name: str) -> bool:
-    """Whether a name is assigned once, and to a number, a container or an array."""
-    _, *after = body.split(f" {name} = ")
-    return len(after) == 1 and _PLAIN.match(after[0]) is not None and f"{name} in " not in body
-
-
-def _is_tensor_code(code: str) -> bool:
-    return any(m[1] is None or m[1] in _TENSOR_METHODS for m in _TENSOR_CODE.finditer(code))
-
-
-def _occurs_as_tensor(body: str, name: str) -> bool:
-    for after in body.split(name)[1:]:
-        if after.startswith(" = "):
-            line = after.partition("\n")[0][3:]
-            if not line.startswith("[") and not _NOT_A_TENSOR.match(line) and _is_tensor_code(line):
-                return True
-        elif (member := re.match(r"\.(\w+)", after)) and member[1] in _TENSOR_METHODS:
-            return True
-    return False
-
-
-@lru_cache(maxsize=1)
-def _without_gradients(text: str) -> list[str]:
-    return _WITHOUT_GRAD.findall(text)
-
-
-@lru_cache(maxsize=1)
-def _imported(text: str) -> frozenset[str]:
-    """The words of the imports that may be of the project's own code."""
-    words: list[str] = []
-    for match in _IMPORT.finditer(text):
-        origin = text[text.rfind("\n", 0, match.start()) + 1 : match.start()].split()[-1:]
-        if (origin or [match[1]])[0].partition(" ")[0].partition(".")[0].strip() not in _LIBRARIES:
-            words += _NAME.findall(match[1])
-    return frozenset(words)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from codemods.analysis.views import operations, tensors, writes
+from codemods.analysis.views import hints, operations, tensors, writes
 from codemods.analysis.views.outline import outline
 from codemods.analysis.views.values import (
     NUMBER,
@@ -182,7 +182,7 @@ def _split(run: Run, call: Call, node: ast.expr, data: Data, name: str) -> Value
     shown = data.kind is not Kind.UNKNOWN or "dim" in arguments.keywords
     if not shown and all(f.name != name for f in outline(call.frame.module).functions):
         shown = name != "split" or is_number(size) or is_list
-    shown = shown or run.context.usage.kind(call.frame.function, node) is not Kind.UNKNOWN
+    shown = shown or hints.kind_by_use(call.frame, node) is not Kind.UNKNOWN
     even = True if is_number(size) else False if is_list or name == "split_with_sizes" else None
     proof = Proof.SHOWN if shown else Proof.PENDING
     base = None if node is call.node else node

@@ -50,6 +50,10 @@ class Memory:
     def grad(self, data: Data) -> Grad:
         return Grad.YES if data.storage in self._gained and data.link is Link.GRAPH else data.grad
 
+    def matters(self, values: Values) -> bool:
+        """Whether a piece, or the base of one, is among the values."""
+        return any(data.cuts or data.storage in self.cuts for data in data_in(values))
+
     def absorb(self, targets: Sequence[Data], operands: Iterable[Data]) -> bool:
         """Pass the operands' gradient on to what is written. Tells whether that had none."""
         if not self._run.state.grad_on or Grad.YES not in map(self.grad, operands):

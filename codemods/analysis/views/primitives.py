@@ -6,7 +6,7 @@ import ast
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from codemods.analysis.views import containers, tensors
+from codemods.analysis.views import containers, hints, tensors
 from codemods.analysis.views.values import (
     NUMBER,
     OTHER,
@@ -69,7 +69,7 @@ def function(run: Run, call: Call, dotted: str) -> Values | None:
 
 
 def _is_tensor(run: Run, call: Call, value: Value) -> bool:
-    used_as = run.context.usage.kind(call.frame.function, call.first)
+    used_as = hints.kind_by_use(call.frame, call.first)
     return isinstance(value, Data) and Kind.TENSOR in (value.kind, used_as)
 
 

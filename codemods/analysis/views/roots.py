@@ -21,7 +21,7 @@ Root: TypeAlias = Function | None
 
 _CALLED_BY_TORCH = ("forward", "__call__")
 _LINE_END = re.compile(r"\r\n|\r|\n")
-_MODE_OFF = re.compile("no_grad|inference_mode|set_grad_enabled|Function")
+_MODE_OFF = re.compile("no_grad|inference_mode|set_grad_enabled|Function|library")
 _OFF_FOR_FILE = re.compile(r"\ntorch\.[\w.]*set_grad_enabled\(False\)")
 
 

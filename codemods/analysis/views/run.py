@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from codemods.analysis.module import Module
 from codemods.analysis.views import calls, expressions, statements
-from codemods.analysis.views.hints import Usage
 from codemods.analysis.views.memory import Memory
 from codemods.analysis.views.state import Frame, State, Variable
 from codemods.analysis.views.symbols import Symbols
@@ -40,7 +39,6 @@ class Context:
     focus: set[ast.AST] = field(default_factory=set)
     #: Arguments whose writes we want to hear of, whether they hold a piece or not.
     watched: set[ast.expr] = field(default_factory=set)
-    usage: Usage = field(default_factory=Usage)
 
     def __post_init__(self) -> None:
         self.symbols = Symbols(self.module.project, self._evaluate)

@@ -136,8 +136,8 @@ def pieces(run: Run, data: Data, cut: Cut | None) -> Items:
 def rows(run: Run, frame: Frame, data: Data, node: ast.expr, beside: Sequence[ast.expr]) -> Items:
     """Iterate over something that may be a tensor."""
     kind = data.kind
-    if kind in (Kind.UNKNOWN, Kind.ARRAY):
-        kind = max(kind, run.context.usage.kind(frame.function, node))
+    if kind in (Kind.UNKNOWN, Kind.ARRAY) and data.grad is not Grad.NO:
+        kind = max(kind, hints.kind_by_use(frame, node))
     if data.storage.given and not data.route and run.state.grad_on:
         run.doubts.add(data.storage)
     if kind is Kind.TENSOR or (kind is Kind.ARRAY and data.grad is Grad.YES):

@@ -11,7 +11,7 @@ import ast
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from codemods.analysis.views import operations
+from codemods.analysis.views import hints, operations
 from codemods.analysis.views.state import Frame, Variable
 from codemods.analysis.views.values import (
     NONE,
@@ -24,7 +24,6 @@ from codemods.analysis.views.values import (
     Proof,
     Site,
     Values,
-    contents,
     data_in,
     is_number,
     now,
@@ -237,10 +236,10 @@ def _refusals(run: Run, frame: Frame, target: Data, step: Step) -> list[Cut]:
     incoming = max(map(run.memory.grad, data_in(step.operands)), default=Grad.NO)
     if own is Grad.NO and incoming is not Grad.YES:
         return []
-    is_torch = isinstance(step.node, ast.Call) or Kind.TENSOR in (
-        target.kind,
-        run.context.usage.kind(frame.function, step.target),
-        *(value.kind for value in contents(step.operands) if isinstance(value, Data)),
+    is_torch = (
+        isinstance(step.node, ast.Call)
+        or any(data.kind is Kind.TENSOR for data in (target, *data_in(step.operands)))
+        or hints.kind_by_use(frame, step.target) is Kind.TENSOR
     )
     return [
         cut
