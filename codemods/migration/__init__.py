@@ -28,7 +28,11 @@ def plan(project: Project, options: Options) -> list[Finding]:
         if isinstance(outcome, Finding):
             fallbacks.append((group, outcome))
         else:
-            findings += _offer(outcome, "native torch.amp", group, project)
+            is_used = any(use.member for file in group.files for use in file.uses)
+            summary = (
+                "native torch.amp" if is_used else "dropped an import of amp that nothing called"
+            )
+            findings += _offer(outcome, summary, group, project)
             native.update(group.files)
     for group, reason in fallbacks:
         group.files = [file for file in group.files if file not in native]
@@ -64,9 +68,24 @@ def _to_shim(group: Group, reason: Finding, project: Project, options: Options) 
     for file in group.files:
         swap_imports(file, patch)
     patch.notes.append(reason)
+    _report_backward_elsewhere(group, patch)
     if not options.supports(2, 4):
         patch.note(group.lead.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
     return patch
+
+
+def _report_backward_elsewhere(group: Group, patch: Patch) -> None:
+    """A library that calls ``scale_loss`` for the script goes on importing apex itself."""
+    uses = [use for file in group.files for use in file.uses]
+    if any(use.member in ("", "scale_loss") for use in uses):
+        return
+    for call in (patch.program.call_of(use.node) for use in uses if use.member == "initialize"):
+        if call and (call.args[1:] or any(k.arg == "optimizers" for k in call.keywords)):
+            patch.unsolved(
+                call,
+                "no `scale_loss` goes with this optimizer; if a library calls it, the library "
+                "still imports apex, so start the script with `python -m amp_shim`",
+            )
 
 
 def _check_readable(group: Group, program: Program) -> None:

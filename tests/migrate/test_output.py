@@ -200,6 +200,12 @@ def test_an_import_of_the_shim_stays_for_its_other_modules(tmp_path, line):
     assert migrated(tmp_path, code)[0] == code
 
 
+def test_a_backward_pass_in_a_library_needs_the_launcher(tmp_path):
+    code = "from apex import amp\nimport lib\nlib.fit(*amp.initialize(model, optimizer))\n"
+    _, result = migrated(tmp_path, code)
+    assert "python -m amp_shim" in harness.messages(result, "APEX001")
+
+
 def test_an_internal_that_the_shim_lacks_needs_a_person(tmp_path):
     _, result = migrated(tmp_path, "from apex.amp.scaler import LossScaler\nLossScaler(8)\n")
     assert "scaler.LossScaler" in harness.messages(result, "APEX001")
