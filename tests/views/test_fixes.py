@@ -111,3 +111,13 @@ def test_code_too_big_to_follow_is_never_rebound_blindly(filler, tmp_path):
     (finding,) = harness.check(tmp_path, {"big.py": f"{start}{filler}    return y\n"})
     assert finding.line == 4
     assert "take ordinary views" in finding.message
+
+
+def test_the_pieces_of_an_expanded_tensor_see_each_other(tmp_path):
+    before = function("a, b = (x * 2).expand(2, 6, 6).unbind()\na += 1\nreturn a * b")
+    after = fixed(tmp_path, before)
+    results = [
+        harness.observe(harness.load(harness.IMPORTS + s), grad=False) for s in (before, after)
+    ]
+    assert after != before
+    torch.testing.assert_close(*results)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import tensors
@@ -38,6 +39,8 @@ def is_sequence(value: Value) -> bool:
 
 
 def as_type(items: Items, kind: type) -> Items:
+    if kind is dict and len(items.keys) != len(items.head):
+        items = shuffled(items)
     return items._replace(type=kind, identity=None if kind is tuple else now())
 
 
@@ -147,7 +150,7 @@ def joined(first: Items, second: Items) -> Items:
 
 
 def append(run: Run, items: Items, values: Values) -> None:
-    if items.rest:
+    if items.rest or items.type is dict:
         extend(run, items, values)
     else:
         _update(run, items, lambda old: old._replace(head=(*old.head, values)), values)
@@ -156,7 +159,8 @@ def append(run: Run, items: Items, values: Values) -> None:
 def extend(run: Run, items: Items, values: Values, *, anyplace: bool = False) -> None:
     def change(old: Items) -> Items:
         if anyplace:
-            return old._replace(head=(), rest=union(anywhere(old), values), ordered=False)
+            rest = union(anywhere(old), values)
+            return old._replace(head=(), keys=(), rest=rest, ordered=False)
         return old._replace(rest=union(_rest(old, 0, math.inf), values), ordered=False)
 
     _update(run, items, change, values)
@@ -164,6 +168,9 @@ def extend(run: Run, items: Items, values: Values, *, anyplace: bool = False) ->
 
 def store(run: Run, items: Items, target: ast.Subscript, values: Values) -> None:
     """Carry out ``items[i] = values``."""
+    if items.type is dict and isinstance(target.slice, ast.Constant):
+        _update(run, items, partial(_with_key, target.slice.value, values), values)
+        return
     position = _constant(target.slice)
     if (
         items.type is dict
@@ -182,6 +189,11 @@ def store(run: Run, items: Items, target: ast.Subscript, values: Values) -> None
     _update(run, items, change, values)
 
 
+def _with_key(key: object, values: Values, old: Items) -> Items:
+    entries = {**dict(zip(old.keys, old.head, strict=True)), key: values}
+    return old._replace(head=tuple(entries.values()), keys=tuple(entries))
+
+
 def _update(run: Run, items: Items, change: Callable[[Items], Items], added: Values) -> None:
     """Change a container under every variable that holds it."""
     variables, held = run.state.variables, False
@@ -197,6 +209,8 @@ def _update(run: Run, items: Items, change: Callable[[Items], Items], added: Val
 
 def _index(items: Items, node: ast.expr) -> Values:
     if items.type is dict:
+        if isinstance(node, ast.Constant) and node.value in items.keys:
+            return items.head[items.keys.index(node.value)]
         return anywhere(items) or unknown()
     if not isinstance(node, ast.Slice):
         position = _constant(node)

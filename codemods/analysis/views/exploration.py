@@ -18,6 +18,7 @@ from codemods.analysis.views.values import (
     Deferred,
     Imported,
     Instance,
+    Origin,
     Proof,
     Site,
     Values,
@@ -147,11 +148,18 @@ def _summarise(run: Run, result: Values) -> Summary:
         if write.refused or write.spoiled:
             return write.seen or not write.refused
         is_key = any(isinstance(getattr(s.node, "slice", None), ast.Name) for s in write.steps)
-        return (
-            write.tracked
-            and not is_key
-            and any(data.storage in run.doubts for data in write.targets)
+        return write.tracked and any(
+            # `argument[key] = value` is much more often said of a dict.
+            data.storage in run.doubts and not (is_key and data.storage.shared)
+            for data in write.targets
         )
 
-    gives_pieces = any(cut.proof is not Proof.NAME for d in data_in(result) for cut in d.cuts)
+    variables = run.state.variables.items()
+    attributes = [v for (owner, _), vs in variables if isinstance(owner, Instance) for v in vs]
+    gives_pieces = any(
+        cut.origin is not Origin.NO_GRAD
+        and (cut.proof is Proof.SHOWN or data.storage in run.doubts)
+        for data in data_in((*result, *attributes))
+        for cut in data.cuts
+    )
     return Summary(gives_pieces, any(map(depends, run.writes)))

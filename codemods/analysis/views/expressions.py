@@ -60,9 +60,8 @@ def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
             return (_display(run, frame, elements),)
         case ast.List(elements) | ast.Set(elements):
             return (containers.as_type(_display(run, frame, elements), list),)
-        case ast.Dict(_, elements):
-            members = union(*(run.evaluate(frame, element) for element in elements))
-            return (Items(rest=members, type=dict, ordered=False, identity=now()),)
+        case ast.Dict():
+            return (_dict(run, frame, node),)
         case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
             inner = Frame(frame.module, node, frame.function, frame, frame.cls)
             items = _comprehend(run, inner, node, node.generators)
@@ -151,6 +150,15 @@ def _display(run: Run, frame: Frame, elements: list[ast.expr]) -> Items:
         else:
             plain.append(values)
     return containers.joined(items, Items(tuple(plain))) if plain else items
+
+
+def _dict(run: Run, frame: Frame, node: ast.Dict) -> Items:
+    members = tuple(run.evaluate(frame, value) for value in node.values)
+    keys = tuple(key.value for key in node.keys if isinstance(key, ast.Constant))
+    items = Items(type=dict, ordered=False, identity=now())
+    if len(set(keys)) == len(members):
+        return items._replace(head=members, keys=keys)
+    return items._replace(rest=union(*members))
 
 
 def _comprehend(

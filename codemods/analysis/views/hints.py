@@ -34,7 +34,7 @@ def declared(annotation: ast.expr | None) -> Values:
     if text.endswith("ndarray") and "|" not in text:
         return (Data(Storage(shared=True), Kind.NUMPY),)
     kind = Kind.TENSOR if _TENSOR.fullmatch(text) else Kind.UNKNOWN
-    return (Data(Storage(shared=True, given=True), kind),)
+    return (Data(Storage(shared=True, given=True), kind, leaf=text.endswith("Parameter")),)
 
 
 def kind_by_use(frame: Frame, node: ast.expr) -> Kind:

@@ -99,8 +99,8 @@ _ON_ANY_OBJECT = (
     | operations.TO_PYTHON
     | operations.METADATA
     | operations.VIEWS
-    | {"numpy", "astype", "requires_grad_", "reshape_as", "topk", "add", "sub", "div", "mm", "bmm"}
-) - {"select", "add", "sub"}
+    | {"numpy", "astype", "requires_grad_", "reshape_as", "topk", "sort", "div", "mm", "bmm"}
+) - {"select"}
 
 
 def _operate(run: Run, call: Call, node: ast.expr, first: Values, name: str, kind: Kind) -> Values:
@@ -132,7 +132,7 @@ def _operate(run: Run, call: Call, node: ast.expr, first: Values, name: str, kin
 def _result(run: Run, call: Call, first: Values, name: str, kind: Kind) -> Values:
     arguments = call.arguments
     (result,) = data_in(tensors.compute(run, name, first, arguments.values, kind=kind))
-    if name in operations.WITH_INDICES and result.kind is Kind.TENSOR:
+    if name in operations.WITH_INDICES and result.kind is not Kind.NUMPY:
         reduces_all = name in ("max", "min", "median") and not is_number(arguments.get(0, "dim"))
         if not reduces_all:
             return (Items(((result,), (tensors.new(Kind.TENSOR, Grad.NO),))),)

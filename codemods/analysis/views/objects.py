@@ -18,10 +18,9 @@ from codemods.analysis.views.values import (
     Closure,
     Data,
     Deferred,
-    Grad,
     Imported,
     Instance,
-    Kind,
+    Items,
     Layer,
     Library,
     Storage,
@@ -91,8 +90,7 @@ def _attribute(run: Run, frame: Frame, node: ast.expr, owner: Value, name: str) 
         case Instance():
             values = member(run, owner, name)
             if not values:
-                is_parameter = name in tensors.PARAMETERS
-                values = _parameter() if is_parameter else unknown()
+                values = _unset(name)
                 store(run, (owner,), name, values)
             return values
         case Class():
@@ -101,13 +99,18 @@ def _attribute(run: Run, frame: Frame, node: ast.expr, owner: Value, name: str) 
             values = bind(run.symbols.member(owner, name), owner)
             run.memory.keep(values)
             return values or unknown()
-        case Layer() if name in tensors.PARAMETERS:
-            return _parameter()
+        case Items(head=(best, indices)) if name in ("values", "indices"):
+            return best if name == "values" else indices
+        case Layer() if tensors.is_parameter_name(name):
+            return tensors.parameter()
     return unknown()
 
 
-def _parameter() -> Values:
-    return (Data(Storage(shared=True), Kind.TENSOR, Grad.YES, leaf=True),)
+def _unset(name: str) -> Values:
+    """An attribute of which we found no assignment."""
+    if name in tensors.PARAMETERS:
+        return tensors.parameter()
+    return (Data(Storage(shared=True), leaf=tensors.is_parameter_name(name)),)
 
 
 def _attributes(run: Run, instance: Instance) -> dict[str, Values]:

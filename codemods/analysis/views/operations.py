@@ -20,6 +20,8 @@ VIEWS = _names("""
     expand expand_as broadcast_to narrow select diagonal unfold as_strided adjoint view_as_real
     view_as_complex atleast_1d atleast_2d atleast_3d
 """)
+#: These may show one element in several places.
+REPEATING_VIEWS = _names("expand expand_as broadcast_to unfold as_strided")
 VIEW_ATTRIBUTES = _names("T mT H mH real imag")
 #: A view or a copy, depending on strides.
 RESHAPES = _names("reshape reshape_as flatten ravel rearrange")

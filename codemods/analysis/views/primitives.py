@@ -42,7 +42,7 @@ def function(run: Run, call: Call, dotted: str) -> Values | None:
         if name in ("asarray", "asanyarray"):
             run.memory.keep(values)
         return (tensors.new(Kind.NUMPY, Grad.NO),)
-    if package in ("math", "random", "re", "os.path"):
+    if package in ("math", "random", "re", "os.path") or dotted == "builtins.slice":
         run.memory.use(values, tracked=False)
         return (NUMBER,) if package == "math" else (OTHER,)
     if package != "builtins" and name not in ("tqdm", "OrderedDict"):
@@ -61,7 +61,8 @@ def function(run: Run, call: Call, dotted: str) -> Values | None:
     if name in ("dict", "OrderedDict"):
         if name == "OrderedDict" and len(call.arguments.positional) == 1:
             return values  # Kept as its pairs, whose order a `Sequential` needs.
-        return (Items(rest=values, type=dict, ordered=False, identity=now()),)
+        members = tuple(data_in(values)) or values
+        return (Items(rest=members, type=dict, ordered=False, identity=now()),)
     if name == "reversed" and values and all(_is_tensor(run, call, value) for value in values):
         return tensors.compute(run, "flip", values, kind=Kind.TENSOR)  # A copy, unlike a list's.
     items = _iteration(run, call, name)

@@ -51,7 +51,9 @@ def callers(module: Module, function: Function) -> list[Root]:
     """The roots of its own file that may call a function, going by names."""
     nestings = outline(module).functions
     cls = nestings[function].cls
-    if cls is None or function.name not in (*_CALLED_BY_TORCH, "__init__"):
+    if cls is not None and function.name == "__init__":
+        return [method for method in cls.body if isinstance(method, Function)]
+    if cls is None or function.name not in _CALLED_BY_TORCH:
         return around(module, _mentions(module, function.name))
     # An object is made in one method and called in another.
     found = around(module, _mentions(module, cls.name))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from codemods.analysis.module import Module
-from codemods.analysis.views import calls, expressions, statements
+from codemods.analysis.views import calls, expressions, loops, statements
 from codemods.analysis.views.memory import Memory
 from codemods.analysis.views.state import Frame, State, Variable
 from codemods.analysis.views.symbols import Symbols
@@ -61,10 +61,12 @@ class Run:
         self.memory = Memory(self)
         self.writes: list[Write] = []
         self.cuts: list[Cut] = []
+        #: The expressions through which a write was refused.
+        self.faults: set[ast.expr] = set()
         #: The arguments of the calls under way that hold a piece or its base, outermost first.
         self.open_arguments: list[Write] = []
         self.stack: list[Frame] = []
-        self.loops: list[statements.Loop] = []
+        self.loops: list[loops.Loop] = []
         #: Whether a loop around is past its first turn, so that inner ones need only one.
         self.repeating = False
         self.skipped: list[calls.Skipped] = []

@@ -103,9 +103,10 @@ def join(first: State, others: Iterable[State]) -> State:
 
 def _absorb(state: State, other: State) -> None:
     ours, theirs = state.variables, other.variables
-    for variable in {**ours, **theirs} if ours != theirs else ():
+    changed = [variable for variable, values in theirs.items() if ours.get(variable) is not values]
+    for variable in (*changed, *(ours.keys() - theirs.keys())):
         one, two = ours.get(variable, ()), theirs.get(variable, ())
-        if one is not two and one != two:
+        if one != two:
             ours[variable] = union(_spare(one, two, state, other), _spare(two, one, other, state))
     _merge(state.written, other.written)
     _merge(state.saved, other.saved)

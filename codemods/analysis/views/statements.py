@@ -1,13 +1,20 @@
-"""Execute statements: both arms of a branch, and a loop often enough to meet its own effects."""
+"""Execute statements, and both arms of every branch."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from codemods.analysis.scopes import Function, bound_name
-from codemods.analysis.views import conditions, containers, objects, operations, tensors, writes
+from codemods.analysis.views import (
+    conditions,
+    containers,
+    loops,
+    objects,
+    operations,
+    tensors,
+    writes,
+)
 from codemods.analysis.views.hints import last_name
 from codemods.analysis.views.state import RESULT, Frame, State, join
 from codemods.analysis.views.values import (
@@ -16,9 +23,7 @@ from codemods.analysis.views.values import (
     Closure,
     Data,
     Items,
-    Origin,
     Values,
-    data_in,
     now,
     union,
     unknown,
@@ -26,11 +31,6 @@ from codemods.analysis.views.values import (
 
 if TYPE_CHECKING:
     from codemods.analysis.views.run import Run
-
-
-class Loop(NamedTuple):
-    breaks: list[State]
-    continues: list[State]
 
 
 def execute(run: Run, frame: Frame, body: list[ast.stmt]) -> None:
@@ -60,9 +60,9 @@ def _statement(run: Run, frame: Frame, node: ast.stmt) -> None:
         case ast.If():
             _if(run, frame, node)
         case ast.For() | ast.AsyncFor():
-            _for(run, frame, node)
+            loops.run_for(run, frame, node)
         case ast.While():
-            _loop(run, frame, node, lambda _: run.memory.use(run.evaluate(frame, node.test)))
+            loops.run_while(run, frame, node)
         case ast.With() | ast.AsyncWith():
             _with(run, frame, node)
         case ast.Match():
@@ -191,68 +191,6 @@ def _if(run: Run, frame: Frame, node: ast.If) -> None:
         node = node.orelse[0]
     execute(run, frame, node.orelse)
     run.state = join(run.state, ends)
-
-
-def _for(run: Run, frame: Frame, node: ast.For | ast.AsyncFor) -> None:
-    items = containers.iterate(run, frame, run.evaluate(frame, node.iter), node.iter)
-    walk = now()
-
-    def begin(turn: int) -> None:
-        assign(run, frame, node.target, containers.turn(items, walk, turn), node.target)
-
-    _loop(run, frame, node, begin)
-
-
-def _loop(
-    run: Run,
-    frame: Frame,
-    node: ast.For | ast.AsyncFor | ast.While,
-    begin: Callable[[int], None],
-) -> None:
-    """Run the body twice if it touches pieces, so that one turn can read what another wrote."""
-    loop, ends, repeating = Loop([], []), [run.state.copy()], run.repeating
-    run.loops.append(loop)
-    cuts, count = len(run.cuts), len(run.writes)
-    for turn in range(2):
-        begin(turn)
-        execute(run, frame, node.body)
-        run.state = join(run.state, loop.continues)
-        loop.continues.clear()
-        ends.append(run.state.copy())
-        if repeating or not (run.state.alive and _must_repeat(run, cuts, count)):
-            break
-        run.repeating = True
-    else:
-        _read_handed_on(run, ends[1], ends[2], run.writes[count:])
-    run.repeating = repeating
-    run.loops.pop()
-    run.state = join(ends[0], ends[1:])
-    execute(run, frame, node.orelse)
-    run.state = join(run.state, loop.breaks)
-
-
-def _must_repeat(run: Run, cuts: int, count: int) -> bool:
-    """Whether a turn wrote to a piece or a base, or made a piece that the next may write to."""
-    made = run.writes[count:]
-    relevant = (write for write in made if write.tracked or run.state.grad_on)
-    for target in (target for write in relevant for target in write.targets):
-        if any(c.origin is not Origin.NO_GRAD for c in run.memory.cuts.get(target.storage, ())):
-            return True
-    new = [cut for cut in run.cuts[cuts:] if cut.origin is not Origin.NO_GRAD]
-    # A write that came before the cut may be to its piece, the next time round.
-    return any(write.refused or (new and write.time < new[-1].time) for write in made)
-
-
-def _read_handed_on(run: Run, first: State, second: State, made: list[writes.Write]) -> None:
-    """What the second turn moved to another variable may be read on a turn that we leave out."""
-    earlier = {write.targets[0].storage for write in made} & first.written.keys()
-    for variable, values in second.variables.items():
-        old = first.variables.get(variable, ())
-        if values is not old:
-            known = {data.storage for data in data_in(old)}
-            for data in data_in(values):
-                if data.storage in earlier - known:
-                    run.memory.observe(data)
 
 
 def _with(run: Run, frame: Frame, node: ast.With | ast.AsyncWith) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from codemods.analysis.views.values import (
     Link,
     Origin,
     Proof,
+    Slot,
     Storage,
     Value,
     Values,
@@ -37,6 +39,9 @@ if TYPE_CHECKING:
 
 #: Attributes of an unknown object that are taken for parameters.
 PARAMETERS = ("weight", "bias")
+#: Attributes that are parameters if they are tensors at all.
+_PERHAPS_PARAMETER = re.compile(r"(?:\w+_)?(?:weight|bias|param)s?(?:_\w+)?")
+_TAKE_NUMBERS = frozenset(name for name, _ in operations.OPERATORS.values()) - {"matmul"}
 
 
 def is_array(value: Value) -> bool:
@@ -45,6 +50,14 @@ def is_array(value: Value) -> bool:
 
 def new(kind: Kind, grad: Grad, *, leaf: bool = False, dtype: object = None) -> Data:
     return Data(Storage(), kind, grad, leaf=leaf, dtype=dtype)
+
+
+def parameter() -> Values:
+    return (Data(Storage(shared=True), Kind.TENSOR, Grad.YES, leaf=True),)
+
+
+def is_parameter_name(name: str) -> bool:
+    return _PERHAPS_PARAMETER.fullmatch(name) is not None
 
 
 def compute(
@@ -61,9 +74,8 @@ def compute(
     memory.use((*first, *others), tracked=tracked)
     kind = max([kind, *(data.kind for data in operands)])
     tracked = tracked and kind is not Kind.NUMPY
-    result = new(
-        kind, max([grad, *map(memory.grad, _not_scalars(operands))]) if tracked else Grad.NO
-    )
+    sources = _not_scalars(operands) if operation in _TAKE_NUMBERS else operands
+    result = new(kind, max([grad, *map(memory.grad, sources)]) if tracked else Grad.NO)
     result.storage.given = operation != "call" and any(data.storage.given for data in operands)
     if operation in operations.COMPARISONS:
         return (result._replace(dtype="bool"),)
@@ -100,7 +112,8 @@ def arithmetic(run: Run, operation: str, left: Values, right: Values) -> Values:
 
 def view(run: Run, frame: Frame, data: Data, node: ast.expr, operation: str) -> Data:
     """An ordinary view. It is a piece only if it is taken of one, or with gradients off."""
-    data = data._replace(is_view=True, owner=None)
+    repeats = data.repeats or operation in operations.REPEATING_VIEWS
+    data = data._replace(is_view=True, repeats=repeats, owner=None)
     if data.storage.given and not run.state.grad_on:
         run.doubts.add(data.storage)
     if run.state.grad_on or data.cuts or data.kind in (Kind.UNKNOWN, Kind.NUMPY):
@@ -124,11 +137,13 @@ def pieces(run: Run, data: Data, cut: Cut | None) -> Items:
     """The parts of a tensor. Without a ``cut`` they may be written."""
     time, divided = now(), run.state.divided
     divided[data.storage] = divided.get(data.storage, frozenset()) | {time}
-    data = data._replace(path=(*data.path, (time, EACH)), owner=None)
+    slot = Slot() if data.repeats else EACH
+    data = data._replace(path=(*data.path, (time, slot)), owner=None)
     if cut is not None:
         cut.origin = cut.origin if run.state.grad_on else Origin.NO_GRAD
         data = restrict(run, data, cut)
-        if cut.origin is Origin.SPLIT and (cut.proof is Proof.PENDING or data.grad is Grad.NO):
+        is_open = cut.proof is Proof.PENDING and data.storage.given and not data.route
+        if cut.origin is Origin.SPLIT and (is_open or data.grad is Grad.NO):
             run.doubts.add(data.storage)
     return Items(rest=(data,))
 
@@ -170,6 +185,8 @@ def index(run: Run, frame: Frame, data: Data, node: ast.Subscript, index: Values
     if any(isinstance(axis, Items) or getattr(axis, "dtype", None) == "bool" for axis in axes):
         return compute(run, "getitem", (data,))
     if data_in(axes):  # An index tensor gives a copy, but one number in a tensor gives a view.
+        if data.cuts and any(axis.storage.given for axis in data_in(axes)):
+            run.doubts.add(data.storage)
         return (perhaps_copied(data, node),)
     return (view(run, frame, data, node, "indexing"),)
 
@@ -191,7 +208,7 @@ def attribute(run: Run, frame: Frame, data: Data, node: ast.expr, name: str) -> 
     member = Data(data.storage, grad=data.grad, route=(*data.route, name), sees=data.sees)
     if name in PARAMETERS:
         return (member._replace(kind=Kind.TENSOR, leaf=True),)
-    return (member,)
+    return (member._replace(leaf=is_parameter_name(name)),)
 
 
 def unlinked(data: Data, link: Link) -> Data:

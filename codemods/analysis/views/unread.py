@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING
 
 from codemods.analysis.views import tensors, tracing
 from codemods.analysis.views.hints import last_name
-from codemods.analysis.views.values import Data, Grad, Kind, Storage, Values, data_in, unknown
+from codemods.analysis.views.values import (
+    TEXT,
+    Data,
+    Grad,
+    Items,
+    Kind,
+    Storage,
+    Values,
+    data_in,
+    unknown,
+)
 
 if TYPE_CHECKING:
     from codemods.analysis.views.calls import Call
@@ -23,6 +33,12 @@ _LOGGING = re.compile(r"debug|info|warn\w*|error|log\w*|add_\w+|write|save\w*")
 def result(run: Run, call: Call, receivers: Values) -> Values:
     """New memory computed from the arguments, unless the call looks like a store or a look-up."""
     name, values = last_name(call.node.func), call.arguments.values
+    if name in ("parameters", "named_parameters"):
+        element = tensors.parameter()
+        return (Items(rest=element if name == "parameters" else (Items(((TEXT,), element)),)),)
+    if name in ("getattr", "get_parameter") and run.state.grad_on:  # As for an LSTM's weights.
+        run.memory.use(values, tracked=False)
+        return (Data(Storage(shared=True), leaf=True),)
     is_discarded = call.node is call.frame.discarded and not _LOGGING.fullmatch(name)
     if is_discarded or name[:1].isupper():
         run.memory.keep(values)

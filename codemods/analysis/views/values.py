@@ -117,6 +117,8 @@ class Data(NamedTuple):
     link: Link = Link.GRAPH
     leaf: bool = False
     is_view: bool = False
+    #: Whether its pieces may share memory with each other, as after `expand`.
+    repeats: bool = False
     #: Values of one storage with equal tags have one dtype. A string names it.
     dtype: object = None
     #: The attributes and keys that led here through objects of unknown type, and the nodes of
@@ -170,6 +172,8 @@ class Items(NamedTuple):
     ordered: bool = True
     #: Equal for two states of one mutable container.
     identity: int | None = None
+    #: For a dict, the constant key of each element in ``head``.
+    keys: tuple[object, ...] = ()
 
     @property
     def members(self) -> Values:
@@ -292,9 +296,10 @@ def union(*groups: Iterable[Value]) -> Values:
 
 
 def _merged(one: Items, other: Items) -> Items:
-    head = tuple(map(union, one.head, other.head))
+    head = tuple(map(union, one.head, other.head)) if one.keys == other.keys else ()
     rest = union(*one.head[len(head) :], *other.head[len(head) :], one.rest, other.rest)
-    return one._replace(head=head, rest=rest, ordered=one.ordered and other.ordered)
+    ordered = one.ordered and other.ordered and len(one.head) == len(other.head)
+    return one._replace(head=head, rest=rest, ordered=ordered, keys=one.keys[: len(head)])
 
 
 def contents(values: Iterable[Value]) -> list[Value]:

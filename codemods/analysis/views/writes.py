@@ -99,6 +99,8 @@ def perform(run: Run, frame: Frame, values: Values, step: Step) -> Values:
         run.memory.observe(target, ignore=write)
     _record(run, write, targets, step)
     write.refused += [cut for data in targets for cut in _refusals(run, frame, data, step)]
+    if write.refused:
+        run.faults.add(write.site.node)
     if write is not passed:
         write.steps.append(step)
         write.copyable &= all(isinstance(value, Data) or value == NONE for value in values)
