@@ -70,8 +70,16 @@ class Memory:
                 self.keep(data_in(self.mentioned(value.frame, value.node)))
             elif isinstance(value, Data) and value.storage in state.written:
                 self.observe(value)
-                if tracked and state.grad_on:
-                    self._use_spoiled(value)
+                if tracked:
+                    self.track(value)
+
+    def track(self, data: Data) -> None:
+        """Let autograd look at a value, as it does even where only a view is taken."""
+        state = self._run.state
+        for write in state.written.get(data.storage, ()) if data.cuts and state.grad_on else ():
+            for cut in self.spoiled(write, data):
+                if write.spoiled.get(cut) is None:
+                    write.spoiled[cut] = self._run.line
 
     def measure(self, values: Values) -> None:
         """Read only shapes, which most writes leave alone."""
@@ -159,9 +167,3 @@ class Memory:
             write.reread |= write in data.rereads
         elif write.time not in data.spared and any(map(data.overlaps, write.targets)):
             write.seen = True
-
-    def _use_spoiled(self, piece: Data) -> None:
-        for write in self._run.state.written[piece.storage] if piece.cuts else ():
-            for cut in self.spoiled(write, piece):
-                if write.spoiled.get(cut) is None:
-                    write.spoiled[cut] = self._run.line

@@ -112,6 +112,7 @@ def arithmetic(run: Run, operation: str, left: Values, right: Values) -> Values:
 
 def view(run: Run, frame: Frame, data: Data, node: ast.expr, operation: str) -> Data:
     """An ordinary view. It is a piece only if it is taken of one, or with gradients off."""
+    run.memory.track(data)
     repeats = data.repeats or operation in operations.REPEATING_VIEWS
     data = data._replace(is_view=True, repeats=repeats, owner=None)
     if data.storage.given and not run.state.grad_on:
