@@ -41,7 +41,10 @@ MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project t
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:
-    for alias in module.nodes(ast.alias):
+    imports = [a for a in module.nodes(ast.alias) if within(import_path(module, a), "apex")]
+    if not imports:
+        return  # An `amp` that another file hands on is reported at that file's import.
+    for alias in imports:
         spelled = within(import_path(module, alias), "apex.amp")
         if spelled and within(qualified(module, alias), "apex"):
             yield module.finding(module.statement(alias), CODE, MESSAGE)

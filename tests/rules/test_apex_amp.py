@@ -1,0 +1,33 @@
+import pytest
+
+from tests.rules.projects import assert_marked
+
+USE = "model = amp.initialize(model)\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"from apex import amp  # APEX001\n{USE}",
+        f"import apex.amp as amp  # APEX001\n{USE}",
+        "import apex\nmodel = apex.amp.initialize(model)  # APEX001\n",
+        "from apex import *\nmodel = amp.initialize(model)  # APEX001\n",
+        f"from mxnet.contrib import amp\n{USE}",
+        "import apex\nnorm = apex.normalization.FusedLayerNorm(4)\n",
+    ],
+)
+def test_a_file_is_reported_where_it_first_reaches_apex_amp(tmp_path, source):
+    assert_marked(tmp_path, source, "APEX001")
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        f"from compat import amp\n{USE}",
+        f"from compat import *\n{USE}",
+        "import compat\nmodel = compat.amp.initialize(model)\n",
+    ],
+)
+def test_an_amp_that_is_handed_on_is_reported_at_its_import_alone(tmp_path, user):
+    files = {"train.py": user, "compat.py": "from apex import amp  # APEX001\n"}
+    assert_marked(tmp_path, files, "APEX001")
