@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -37,8 +36,7 @@ class _DefaultCommand(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         # Left to click and Python, these would all exit with 1, which means findings.
         try:
-            with _rare_gc():
-                click.Command.invoke(ctx.command, ctx)
+            click.Command.invoke(ctx.command, ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except KeyboardInterrupt:
@@ -232,14 +230,3 @@ def _progress(files: int) -> Iterator[Callable[[], None]]:
         return
     with click.progressbar(length=files, label="Checking", file=sys.stderr, show_pos=True) as bar:
         yield lambda: bar.update(1)
-
-
-@contextmanager
-def _rare_gc() -> Iterator[None]:
-    """Syntax trees are many objects and no cycles, so looking for cycles often is wasted."""
-    before = gc.get_threshold()
-    gc.set_threshold(500_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 #: A part of `codemods` imports only itself and the parts on the lines below its own.
 LAYERS = [
+    {"process"},
     {"cli"},
     {"runner", "report"},
     {"engine", "discovery", "outcome"},

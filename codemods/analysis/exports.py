@@ -49,8 +49,12 @@ def _is_looked_up(module: Module) -> bool:
     if re.search(r"(?<![\w.])(?:eval|globals|locals)\(|modules\[__name__", module.source.text):
         return True
     stem, project = re.escape(module.path.stem), module.project
-    lookup = rf"getattr\(\s*[\w.]*\b{stem}\s*,|\b{stem}\.__dict__"
-    return any(re.search(lookup, project.source(path).text) for path in project.search(stem))
+    lookups = {r"getattr\(": rf"\s*[\w.]*\b{stem}\s*,", r"\.__dict__": rf"(?<=\b{stem}\.__dict__)"}
+    return any(
+        re.search(start + rest, project.source(path).text)
+        for start, rest in lookups.items()
+        for path in project.search(start)
+    )
 
 
 def _imports(project: Project, path: Path, origin: Path, name: str) -> bool:

@@ -14,7 +14,7 @@ from codemods.analysis.project import Project
 from codemods.migration.uses import AmpFile, scan
 from codemods.model import FileError
 
-_MAY_USE_AMP = re.compile(r"apex|amp_shim|scale_loss|amp\b(?<!\wamp)(?<!cuda\.amp)(?<!torch\.amp)")
+_AMP = re.compile(r"amp(?:_shim|\b(?<!\wamp)(?<!cuda\.amp)(?<!torch\.amp))")
 
 
 @dataclass(eq=False)
@@ -58,7 +58,8 @@ class _Files:
     def get(self, path: Path) -> AmpFile | None:
         if path not in self.known:
             try:
-                is_candidate = _MAY_USE_AMP.search(self.project.source(path).text)
+                text = self.project.source(path).text
+                is_candidate = "apex" in text or "scale_loss" in text or _AMP.search(text)
                 self.known[path] = scan(self.project.module(path)) if is_candidate else None
             except FileError:
                 self.known[path] = None

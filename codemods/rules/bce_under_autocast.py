@@ -25,7 +25,8 @@ from codemods.analysis.native.flow import call_of, mentions
 from codemods.model import Finding, Options
 
 CODE = "AMP007"
-TRIGGERS = (r"BCELoss|binary_cross_entropy\b",)
+# One literal in front keeps the search fast.
+TRIGGERS = (r"ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy\b)",)
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:

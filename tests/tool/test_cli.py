@@ -16,7 +16,7 @@ from codemods.report import reference
 from codemods.rules import all_rules
 from tests.tool.rules import PAIR
 
-COMMAND = [sys.executable, "-c", "from codemods.cli import main; main()"]
+COMMAND = [sys.executable, "-c", "from codemods.process import run; run()"]
 APEX = "from apex import amp\n"
 
 
