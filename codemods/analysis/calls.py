@@ -68,7 +68,7 @@ class Calls:
                 yield from candidates
 
     def _list_methods(self, name: str) -> list[Function]:
-        modules = self.program.mentioning(f"def {name}(")
+        modules = self.program.defining(name)
         return methods((cls for module in modules for cls in module.nodes(ast.ClassDef)), name)
 
     def classes(self, node: ast.expr) -> list[ast.ClassDef]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -31,6 +32,19 @@ class Module:
     def nodes(self, kind: type[NodeT]) -> list[NodeT]:
         """Every node of exactly this type, in source order."""
         return cast("list[NodeT]", self.index.by_type.get(kind, []))
+
+    def named(self, name: str) -> list[ast.Name | ast.Attribute]:
+        """Every variable, and then every attribute, that is spelled ``name``."""
+        return self._by_name.get(name, [])
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[ast.Name | ast.Attribute]]:
+        found: dict[str, list[ast.Name | ast.Attribute]] = defaultdict(list)
+        for variable in self.nodes(ast.Name):
+            found[variable.id].append(variable)
+        for attribute in self.nodes(ast.Attribute):
+            found[attribute.attr].append(attribute)
+        return found
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self.index.parents.get(node)

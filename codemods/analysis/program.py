@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -27,7 +28,6 @@ class Program:
         self._owners: dict[ast.AST, Module] = {}
         self._meanings: dict[ast.AST, list[names.Meaning]] = {}
         self._mentions: dict[str, list[Module]] = {}
-        self._by_name = cache(_by_name)
         self.descendants = cache(self._list_descendants)
         self._families: dict[ast.ClassDef, list[ast.ClassDef]] = {}
 
@@ -39,9 +39,23 @@ class Program:
     def mentioning(self, word: str) -> list[Module]:
         """The files whose text holds ``word``. Only these are parsed."""
         if word not in self._mentions:
-            modules = (self.project.try_module(p) for p, text in self.texts.items() if word in text)
-            self._mentions[word] = [self.add(module) for module in modules if module]
+            self._mentions[word] = self._parsed(p for p, text in self.texts.items() if word in text)
         return self._mentions[word]
+
+    def defining(self, name: str) -> list[Module]:
+        """The files with a ``def`` of that name."""
+        return self._parsed(self._functions.get(name, ()))
+
+    @cached_property
+    def _functions(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for path, text in self.texts.items():
+            for name in set(re.findall(r"def\s+(\w+)", text)):
+                found[name].append(path)
+        return found
+
+    def _parsed(self, paths: Iterable[Path]) -> list[Module]:
+        return [self.add(module) for module in map(self.project.try_module, paths) if module]
 
     def module(self, node: ast.AST) -> Module:
         return self._owners[node]
@@ -104,11 +118,11 @@ class Program:
         for other in self.mentioning(name) if is_global else [module]:
             renamed = (a.asname for a in other.nodes(ast.alias) if a.name == name and a.asname)
             for spelling in dict.fromkeys([name, *renamed]):
-                found += filter(is_load, self._by_name(other).get(spelling, ()))
+                found += filter(is_load, other.named(spelling))
         return [node for node in found if binding in self.definitions(node)]
 
     def attributes(self, name: str) -> list[ast.Attribute]:
-        found = (n for m in self.mentioning(f".{name}") for n in self._by_name(m).get(name, ()))
+        found = (n for m in self.mentioning(f".{name}") for n in m.named(name))
         return [node for node in found if isinstance(node, ast.Attribute)]
 
     def class_of(self, routine: ast.AST) -> ast.ClassDef | None:
@@ -157,13 +171,6 @@ class Program:
 
 def methods(classes: Iterable[ast.ClassDef], name: str) -> list[Function]:
     return [s for cls in classes for s in cls.body if isinstance(s, Function) and s.name == name]
-
-
-def _by_name(module: Module) -> dict[str, list[ast.expr]]:
-    index: dict[str, list[ast.expr]] = defaultdict(list)
-    for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
-        index[last_name(node)].append(node)
-    return index
 
 
 def _text(project: Project, path: Path) -> str:

@@ -198,7 +198,7 @@ def _check_bce(regions: Regions, ops: Operations) -> None:
 
 def _check_custom_backward(ops: Operations) -> None:
     """apex cast inside the ``backward`` of an autograd Function. Autocast has ended by then."""
-    for module in ops.program.mentioning("def backward("):
+    for module in ops.program.defining("backward"):
         functions = [c for c in module.nodes(ast.ClassDef) if "Function" in map(last_name, c.bases)]
         for method in methods(functions, "backward"):
             nodes = [node for statement in flatten(method.body) for node in expressions(statement)]

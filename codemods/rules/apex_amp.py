@@ -49,8 +49,7 @@ def check(module: Module, options: Options) -> Iterator[Finding]:
         if spelled and within(qualified(module, alias), "apex"):
             yield module.finding(module.statement(alias), CODE, MESSAGE)
             return
-    uses: list[ast.expr] = [node for node in module.nodes(ast.Attribute) if node.attr == "amp"]
-    for node in [*uses, *(node for node in module.nodes(ast.Name) if node.id == "amp")]:
+    for node in module.named("amp"):
         if qualified(module, node) == "apex.amp":
             yield module.finding(node, CODE, MESSAGE)
             return

@@ -80,7 +80,7 @@ def stores(module: Module, node: ast.expr) -> list[ast.AST]:
         return module.bindings(node.id, node)
     if not isinstance(node, ast.Attribute):
         return []
-    named = (a for a in module.nodes(ast.Attribute) if a.attr == node.attr)
+    named = (a for a in module.named(node.attr) if isinstance(a, ast.Attribute))
     stored = (a for a in named if isinstance(a.ctx, ast.Store))
     return [a for a in stored if module.text(a) == module.text(node)]
 

@@ -75,12 +75,7 @@ def runs_without_gradients(context: Context, root: Root, under_way: tuple[Root, 
         return False
     if (mode := functions.grad_mode(run, _closure(run, module, root))) is not None:
         return not mode and bool(under_way)
-    uses = [
-        node
-        for user in around(module, _mentions(module, root.name))
-        for node in ast.walk(user or module.tree)
-        if isinstance(node, ast.expr) and last_name(node) == root.name
-    ]
+    uses = module.named(root.name)
 
     def is_off(use: ast.expr) -> bool:
         function = module.function(use)
