@@ -128,6 +128,18 @@ _SCOPED = frozenset(
 )
 
 
+def children(node: ast.AST) -> list[ast.AST]:
+    """A quicker ``ast.iter_child_nodes``, which leaves out contexts and operators."""
+    found = []
+    for name in _CHILD_FIELDS[type(node)]:
+        value = getattr(node, name, None)
+        if type(value) is list:
+            found += [child for child in value if isinstance(child, ast.AST)]
+        elif isinstance(value, ast.AST):
+            found.append(value)
+    return found
+
+
 def bound_name(node: ast.AST) -> str | None:
     """The name that a node binds, if it binds one. A star import binds ``*``."""
     if isinstance(node, ast.Name):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from codemods.analysis.views import (
@@ -55,8 +54,7 @@ if TYPE_CHECKING:
 _SAME_MODULE = ("to", "cuda", "cpu", "float", "half", "double", "bfloat16", "train", "eval")
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     frame: Frame
     node: ast.Call
     arguments: Arguments
@@ -134,9 +132,13 @@ def _arguments(
     arguments = Arguments()
     for argument in node.args:
         values = value_of(argument)
-        items = Items((values,))
         if isinstance(argument, ast.Starred):
             items = containers.iterate(run, frame, values, argument.value)
+        elif arguments.spread:
+            items = Items((values,))
+        else:
+            arguments.positional.append(values)
+            continue
         if arguments.spread:
             arguments.spread = union(arguments.spread, containers.anywhere(items))
         else:
@@ -153,12 +155,12 @@ def _arguments(
 
 
 def _invoke(run: Run, call: Call, callee: Value) -> Values:
+    if isinstance(callee, Library):
+        return _library(run, call, callee.name)
     follow = (
         call.follow or call.node in run.context.focus or run.memory.matters(call.arguments.values)
     )
     match callee:
-        case Library(name):
-            return _library(run, call, name)
         case Imported(parts=(*_, name)) if follow or name == "apply":
             return invoke(run, call, run.symbols.resolve((callee,)))
         case Imported(parts=(*_, name)) if name[0].isupper():
@@ -229,7 +231,7 @@ def _checkpoint(run: Run, call: Call) -> Values:
     """A reentrant checkpoint is a custom Function around its first argument."""
     callees, *positional = call.arguments.positional
     inner, began = Arguments(positional, spread=call.arguments.spread), now()
-    result = invoke(run, replace(call, arguments=inner, direct=False, follow=True), callees)
+    result = invoke(run, call._replace(arguments=inner, direct=False, follow=True), callees)
     if is_false(call.arguments.keywords.get("use_reentrant", ())):
         return result
     cut = Cut(Origin.FUNCTION, call.frame.site(call.node), "a reentrant checkpoint")

@@ -243,6 +243,8 @@ def _rest(
     items: Items, first: float, last: float, walk: int | None = None, number: int = 0
 ) -> Values:
     """One of the elements after the head, between two offsets."""
+    if not items.rest:
+        return ()
     if not items.ordered:
         first, last = 0, math.inf
     slot = Slot(items.start + first, items.start + last, walk, number)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING
 
-from codemods.analysis.scopes import Comprehension
+from codemods.analysis.scopes import Comprehension, children
 from codemods.analysis.views import calls, conditions, containers, objects, operations, tensors
 from codemods.analysis.views.state import Frame, join
 from codemods.analysis.views.values import (
@@ -30,14 +30,15 @@ if TYPE_CHECKING:
 
 def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
     match node:
-        case ast.Name(name):
-            return run.read(frame, name)
-        case ast.Attribute(owner, name):
-            return objects.attribute(run, frame, node, run.evaluate(frame, owner), name)
+        # The commonest come first, and capture nothing: a pattern's captures are slow.
+        case ast.Name():
+            return run.read(frame, node.id)
+        case ast.Attribute():
+            return objects.attribute(run, frame, node, run.evaluate(frame, node.value), node.attr)
         case ast.Call():
             return calls.evaluate(run, frame, node)
-        case ast.Constant(value):
-            return (_constant(value),)
+        case ast.Constant():
+            return (_constant(node.value),)
         case ast.Subscript():
             return _subscript(run, frame, node)
         case ast.BinOp(left, op, right):
@@ -92,8 +93,7 @@ def _constant(value: object) -> Plain:
 
 
 def _children(run: Run, frame: Frame, node: ast.expr) -> Values:
-    children = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
-    return union(*(run.evaluate(frame, child) for child in children))
+    return union(*[run.evaluate(frame, c) for c in children(node) if isinstance(c, ast.expr)])
 
 
 def _comparison(run: Run, frame: Frame, node: ast.UnaryOp | ast.Compare) -> Values:

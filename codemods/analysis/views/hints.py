@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from codemods.analysis.scopes import Function
+from codemods.analysis.scopes import Function, children
 from codemods.analysis.views import operations
 from codemods.analysis.views.state import Frame
 from codemods.analysis.views.values import NUMBER, OTHER, TEXT, Data, Kind, Storage, Values
@@ -17,6 +17,8 @@ _OPTIONAL = re.compile(r"(?:\w+\.)?Optional\[(.*)\]|(.*) \| None|None \| (.*)")
 _TENSOR = re.compile(r"(?:\w+\.)*(?:Float|Half|Double)?Tensor|(?:\w+\.)*Parameter")
 _NO_GRADIENT = re.compile(r"(?:\w+\.)*(?:Long|Int|Byte|Bool)Tensor")
 _ONE_TENSOR = re.compile(r"(?:\w+_)?(?:tensor|image|img)")
+_WORD = re.compile(r"\w+")
+_PLACED = ast.expr | ast.stmt
 _STATISTIC = re.compile(r"\w*(?:mean|std)s?", re.IGNORECASE)
 
 
@@ -71,18 +73,17 @@ def last_name(node: ast.expr) -> str:
 
 def _uses(text: list[str], function: Function, name: str) -> list[tuple[ast.Name, ast.AST]]:
     """Each use of a name, with its parent. Only nodes on lines that hold the name are visited."""
-    lines = [
-        n for n in range(function.lineno, (function.end_lineno or 0) + 1) if name in text[n - 1]
-    ]
+    numbers = range(function.lineno, (function.end_lineno or 0) + 1)
+    lines = [n for n in numbers if name in text[n - 1] and name in _WORD.findall(text[n - 1])]
     found: list[tuple[ast.Name, ast.AST]] = []
     stack: list[ast.AST] = [function]
     while stack:
         parent = stack.pop()
-        for child in ast.iter_child_nodes(parent):
+        for child in children(parent):
             if isinstance(child, ast.Name):
                 if child.id == name:
                     found.append((child, parent))
-            elif not isinstance(child, ast.expr | ast.stmt) or (
+            elif not isinstance(child, _PLACED) or (
                 bisect_left(lines, child.lineno) < bisect_right(lines, child.end_lineno or 0)
             ):
                 stack.append(child)

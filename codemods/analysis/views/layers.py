@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import containers, operations, tensors, writes
@@ -74,7 +73,7 @@ def forward(run: Run, call: Call, layer: Layer) -> Values:
     if name == "Sequential":
         for child in layer.children:
             # A finding belongs to the argument, which `call.first` no longer is after one layer.
-            first = run.invoke(replace(call, arguments=Arguments([first]), direct=False), child)
+            first = run.invoke(call._replace(arguments=Arguments([first]), direct=False), child)
         return first
     if layer.inplace:
         return writes.perform(run, call.frame, first, writes.Step(call.node, call.first, function))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import hints, operations, tensors, writes
@@ -45,7 +44,7 @@ def function(run: Run, call: Call, dotted: str) -> Values:
     name, arguments = dotted.rpartition(".")[2], call.arguments
     first = arguments.get(0, *_FIRST_PARAMETERS)
     keywords = {key: v for key, v in arguments.keywords.items() if key not in _FIRST_PARAMETERS}
-    rest = replace(call, arguments=Arguments(arguments.positional[1:], keywords, arguments.spread))
+    rest = call._replace(arguments=Arguments(arguments.positional[1:], keywords, arguments.spread))
     if dotted.startswith("torch.nn.init."):
         with run.grad_mode(False):
             return _write(run, rest, call.first, first, "fill")
@@ -61,7 +60,7 @@ def function(run: Run, call: Call, dotted: str) -> Values:
     if position and ".functional." in dotted and may_be_true(arguments.get(position, "inplace")):
         if name in operations.DROPOUTS and is_false(arguments.get(2, "training")):
             return first
-        return _write(run, replace(call, arguments=Arguments()), call.first, first, name)
+        return _write(run, call._replace(arguments=Arguments()), call.first, first, name)
     if dotted.startswith("einops.") and name != "rearrange":
         return tuple(tensors.perhaps_copied(data, call.node) for data in _made(first))
     if dotted.endswith("functional.unfold"):  # Unlike the method, it copies.

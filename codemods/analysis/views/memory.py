@@ -66,9 +66,9 @@ class Memory:
         """Read the values. ``tracked`` is False for a read that autograd takes no part in."""
         state = self._run.state
         for value in contents(values):
-            if isinstance(value, Closure) and value.frame:
+            if type(value) is Closure and value.frame:
                 self.keep(data_in(self.mentioned(value.frame, value.node)))
-            elif isinstance(value, Data) and value.storage in state.written:
+            elif type(value) is Data and value.storage in state.written:
                 self.observe(value)
                 if tracked:
                     self.track(value)

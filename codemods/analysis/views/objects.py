@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def attribute(run: Run, frame: Frame, node: ast.expr, owners: Values, name: str) -> Values:
-    found = (_attribute(run, frame, node, owner, name) for owner in owners if owner != NONE)
+    found = [_attribute(run, frame, node, owner, name) for owner in owners if owner != NONE]
     return union(*found) or unknown()
 
 

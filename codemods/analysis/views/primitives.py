@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import containers, hints, tensors
@@ -110,7 +109,7 @@ def _iteration(run: Run, call: Call, name: str) -> Items | None:
 
 def _apply(run: Run, call: Call, callees: Values, rows: Values) -> Values:
     arguments = [Arguments(list(row.head)) for row in rows if isinstance(row, Items)]
-    calls = (replace(call, arguments=each, direct=False) for each in arguments)
+    calls = (call._replace(arguments=each, direct=False) for each in arguments)
     return union(*(run.invoke(each, callees) for each in calls))
 
 

@@ -112,7 +112,7 @@ class Run:
         return None if variable is None else self.state.variables[variable]
 
     def read(self, frame: Frame, name: str) -> Values:
-        values = self.local(frame, name)
+        values = self.state.variables.get((frame, name)) or self.local(frame, name)
         if values is None:
             values = self.symbols.named(frame.module, name)
             self.memory.keep(data_in(values))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
@@ -14,6 +15,7 @@ from codemods.analysis.views.values import (
     Site,
     Storage,
     Values,
+    data_in,
     transform,
     union,
 )
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from codemods.analysis.views.writes import Write
 
 T = TypeVar("T")
+#: What has been done to each storage.
+Events: TypeAlias = dict[Storage, frozenset[T]]
 
 
 @dataclass(eq=False)
@@ -71,10 +75,10 @@ class Saved(NamedTuple):
 @dataclass
 class State:
     variables: dict[Variable, Values] = field(default_factory=dict)
-    written: dict[Storage, frozenset[Write]] = field(default_factory=dict)
-    saved: dict[Storage, frozenset[Saved]] = field(default_factory=dict)
+    written: Events[Write] = field(default_factory=dict)
+    saved: Events[Saved] = field(default_factory=dict)
     #: When each storage was divided into parts.
-    divided: dict[Storage, frozenset[int]] = field(default_factory=dict)
+    divided: Events[int] = field(default_factory=dict)
     grad_on: bool = True
     #: False after a ``return``, ``raise``, ``break`` or ``continue``.
     alive: bool = True
@@ -82,13 +86,6 @@ class State:
     def copy(self) -> State:
         written, saved, divided = dict(self.written), dict(self.saved), dict(self.divided)
         return State(dict(self.variables), written, saved, divided, self.grad_on, self.alive)
-
-    def events(self, storage: Storage) -> set[int]:
-        """The times of all that has been done to a storage."""
-        times = set(self.divided.get(storage, ()))
-        times.update(write.time for write in self.written.get(storage, ()))
-        times.update(saved.time for saved in self.saved.get(storage, ()))
-        return times
 
 
 def join(first: State, others: Iterable[State]) -> State:
@@ -104,31 +101,48 @@ def join(first: State, others: Iterable[State]) -> State:
 def _absorb(state: State, other: State) -> None:
     ours, theirs = state.variables, other.variables
     changed = [variable for variable, values in theirs.items() if ours.get(variable) is not values]
-    for variable in (*changed, *(ours.keys() - theirs.keys())):
-        one, two = ours.get(variable, ()), theirs.get(variable, ())
-        if one != two:
-            ours[variable] = union(_spare(one, two, state, other), _spare(two, one, other, state))
+    if changed or len(ours) != len(theirs):
+        only_ours, only_theirs = _surplus(state, other), _surplus(other, state)
+        for variable in (*changed, *(ours.keys() - theirs.keys())):
+            one, two = ours.get(variable, ()), theirs.get(variable, ())
+            if one != two:
+                ours[variable] = union(_spare(one, two, only_theirs), _spare(two, one, only_ours))
     _merge(state.written, other.written)
     _merge(state.saved, other.saved)
     _merge(state.divided, other.divided)
     state.grad_on |= other.grad_on
 
 
-def _merge(ours: dict[Storage, frozenset[T]], theirs: dict[Storage, frozenset[T]]) -> None:
+def _merge(ours: Events[T], theirs: Events[T]) -> None:
     for storage, events in theirs.items():
         if ours.get(storage) is not events:
             ours[storage] = events.union(ours.get(storage, ()))
 
 
-def _spare(values: Values, rivals: Values, state: State, other: State) -> Values:
+def _surplus(state: State, other: State) -> dict[Storage, set[int]]:
+    """The times of what one path did to each storage, and the other did not."""
+    times: dict[Storage, set[int]] = defaultdict(set)
+    for storage, write in _extra(state.written, other.written):
+        times[storage].add(write.time)
+    for storage, saved in _extra(state.saved, other.saved):
+        times[storage].add(saved.time)
+    for storage, time in _extra(state.divided, other.divided):
+        times[storage].add(time)
+    return times
+
+
+def _extra(ours: Events[T], theirs: Events[T]) -> list[tuple[Storage, T]]:
+    unlike = [storage for storage, events in ours.items() if theirs.get(storage) is not events]
+    return [(s, event) for s in unlike for event in ours[s].difference(theirs.get(s, ()))]
+
+
+def _spare(values: Values, rivals: Values, missed: dict[Storage, set[int]]) -> Values:
     """Note on the values that only one path gives what only the other path did to their memory."""
 
     def note(data: Data) -> Data:
-        missed = other.events(data.storage)
-        if missed:
-            missed -= state.events(data.storage)
-        return data._replace(spared=data.spared | missed) if missed else data
+        times = missed.get(data.storage)
+        return data._replace(spared=data.spared | times) if times else data
 
-    if not (other.written or other.saved or other.divided):
+    if not missed or missed.keys().isdisjoint([data.storage for data in data_in(values)]):
         return values
     return tuple(v if v in rivals else transform((v,), note)[0] for v in values)

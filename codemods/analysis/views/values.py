@@ -287,7 +287,7 @@ def union(*groups: Iterable[Value]) -> Values:
         return groups[0]
     found: dict[object, Value] = {}
     for value in itertools.chain(*groups):
-        if isinstance(value, Items) and value.identity is not None:
+        if type(value) is Items and value.identity is not None:
             other = found.get(value.identity)
             found[value.identity] = _merged(other, value) if isinstance(other, Items) else value
         else:
@@ -306,7 +306,7 @@ def contents(values: Iterable[Value]) -> list[Value]:
     """The values, and all that their containers hold."""
     found = list(values)
     for value in found:
-        if isinstance(value, Items):
+        if type(value) is Items:
             found += itertools.chain(*value.head, value.rest)
     return found
 
@@ -324,13 +324,16 @@ def data_in(values: Iterable[Value]) -> list[Data]:
 def transform(values: Values, change: Callable[[Data], Data]) -> Values:
     """Apply ``change`` to all data, inside containers too."""
 
-    def visit(value: Value) -> Value:
-        if isinstance(value, Items):
+    found: list[Value] = []
+    for value in values:
+        if type(value) is Data:
+            found.append(change(value))
+        elif type(value) is Items:
             head = tuple(transform(member, change) for member in value.head)
-            return value._replace(head=head, rest=transform(value.rest, change))
-        return change(value) if isinstance(value, Data) else value
-
-    return tuple(map(visit, values))
+            found.append(value._replace(head=head, rest=transform(value.rest, change)))
+        else:
+            found.append(value)
+    return tuple(found)
 
 
 def is_number(values: Values) -> bool:
