@@ -13,8 +13,6 @@ _NOQA = re.compile(r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s
 
 
 def silences(source: Source, finding: Finding) -> bool:
-    if "noqa" not in source.text and "NOQA" not in source.text:
-        return False
     for match in _NOQA.finditer(_comments(source.text).get(finding.line, "")):
         if match["codes"] is None:
             # Imports often carry a bare one for other linters. It must not stop a migration.
@@ -33,6 +31,8 @@ def _codes(words: str) -> tuple[str, ...]:
 @lru_cache(maxsize=8)
 def _comments(text: str) -> dict[int, str]:
     """The comment for each line. One that cannot hold a comment takes the next that can."""
+    if "noqa" not in text and "NOQA" not in text:
+        return {}
     lines = re.split(r"\r\n|\r|\n", text)
     comments: dict[int, str] = {}
     first = 1

@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from typing import TypeAlias
 
 from codemods.analysis.program import Program, Routine, methods
 from codemods.analysis.scopes import Function
 from codemods.analysis.syntax import expressions, flatten, last_name, receiver
+
+Test: TypeAlias = Callable[[ast.expr], bool]
 
 # Tensors, modules and containers have these too, so the name alone points to no project class.
 _COMMON_METHODS = frozenset(
@@ -26,7 +29,8 @@ class Calls:
         self._targets: dict[ast.Call, list[Function]] = {}
         self._callers: dict[Function, list[ast.Call]] = {}
         self._search = cache(self._search_from)
-        self._first = cache(lambda function, test: next(filter(test, self._body(function)), None))
+        self._first = cache(self._first_in)
+        self._named = cache(self._list_named)
         self._body = cache(self._list_body)
         self._callees = cache(self._list_callees)
         self._mentions = cache(self._list_mentions)
@@ -206,30 +210,41 @@ class Calls:
                 return value.elts[parent.elts.index(target)]
         return None
 
-    def find(self, call: ast.Call, test: Callable[[ast.expr], bool]) -> ast.expr | None:
-        """The first expression that passes ``test`` in the functions that a call leads to."""
-        found = (self._search(function, test) for function in self.targets(call))
+    def find(self, call: ast.Call, test: Test, names: tuple[str, ...] = ()) -> ast.expr | None:
+        """The first expression that passes ``test`` in the functions that a call leads to.
+
+        Answers are kept for each test. If there are many tests, give ``names``: only expressions
+        that end in one of them are then tried.
+        """
+        found = (self._search(function, test, names) for function in self.targets(call))
         return next(filter(None, found), None)
 
-    def leads_to(self, node: ast.expr, test: Callable[[ast.expr], bool]) -> bool:
+    def leads_to(self, node: ast.expr, test: Test) -> bool:
         """Whether an expression passes ``test``, or calls code that does."""
         return test(node) or (isinstance(node, ast.Call) and self.find(node, test) is not None)
 
-    def does(self, statement: ast.stmt, test: Callable[[ast.expr], bool]) -> ast.expr | None:
+    def does(self, statement: ast.stmt, test: Test) -> ast.expr | None:
         """The first expression of a statement that ``leads_to`` a pass of ``test``."""
         return next((node for node in expressions(statement) if self.leads_to(node, test)), None)
 
-    def _search_from(self, start: Function, test: Callable[[ast.expr], bool]) -> ast.expr | None:
+    def _search_from(self, start: Function, test: Test, names: tuple[str, ...]) -> ast.expr | None:
         level, seen = [start], {start}
         for _ in range(_DEPTH):
             for function in level:
-                found: ast.expr | None = self._first(function, test)
+                found: ast.expr | None = self._first(function, test, names)
                 if found:
                     return found
             deeper = dict.fromkeys(callee for f in level for callee in self._callees(f))
             level = [function for function in deeper if function not in seen]
             seen.update(level)
         return None
+
+    def _first_in(self, function: Function, test: Test, names: tuple[str, ...]) -> ast.expr | None:
+        nodes = self._named(function, names) if names else self._body(function)
+        return next(filter(test, nodes), None)
+
+    def _list_named(self, function: Function, names: tuple[str, ...]) -> list[ast.expr]:
+        return [node for node in self._body(function) if last_name(node) in names]
 
     def _list_body(self, function: Function) -> list[ast.expr]:
         return [node for statement in flatten(function.body) for node in expressions(statement)]

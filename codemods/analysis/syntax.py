@@ -13,6 +13,7 @@ Loop: TypeAlias = ast.For | ast.AsyncFor | ast.While
 
 _expressions: WeakKeyDictionary[ast.stmt, list[ast.expr]] = WeakKeyDictionary()
 
+_WITHOUT_BLOCKS = ast.Assign | ast.Expr | ast.AugAssign | ast.Return | Function | ast.ClassDef
 _PURE_CALLS = frozenset({"bool", "format", "get", "getattr", "hasattr", "int", "is_available"})
 _PURE_CALLS |= {"isinstance", "len", "lower", "startswith", "str", "upper"}
 
@@ -63,7 +64,7 @@ def is_pure(node: ast.expr) -> bool:
 
 def blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
     """The blocks that run as part of a statement. A function's body is not among them."""
-    if isinstance(statement, Function | ast.ClassDef):
+    if isinstance(statement, _WITHOUT_BLOCKS):
         return []
     arms = [*getattr(statement, "handlers", []), *getattr(statement, "cases", [])]
     own = [getattr(statement, name, []) for name in ("orelse", "finalbody")]

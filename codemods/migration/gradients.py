@@ -12,7 +12,6 @@ from codemods.analysis.syntax import (
     arguments,
     calls,
     expressions,
-    is_constant,
     last_name,
     position,
     receiver,
@@ -27,12 +26,7 @@ from codemods.migration.timeline import SCALED, Grads, Timeline
 from codemods.migration.training import Unit
 from codemods.migration.uses import member_of_amp
 
-_ABOUT_GRADIENTS = re.compile(
-    r"(?i)clip_?(?:grad|by|norm|value)|grad(?:ient)?s?(?:_|\Z)|master_params"
-)
-_NOT_A_READ = re.compile(r"(?:zero|no|enable|requires|retain|set|is)_grad")
 _HOOK = re.compile(r"(?i)hook|callback|fire|trigger|emit|\Aon_|backward")
-_MAKES_INPUT = ("Variable", "requires_grad_", "zeros_like", "detach")
 _CLIP_NORM = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_norm")
 
 
@@ -69,7 +63,7 @@ class Gradients:
         levels = [setup.levels for setup in self.unit.setups]
         for statement, states in timeline.before.items() if any("O2" in s for s in levels) else ():
             for call in calls(statement) if states & SCALED else ():
-                is_clip = self.calls.leads_to(call, lambda n: last_name(n).startswith("clip_grad"))
+                is_clip = self.calls.leads_to(call, _is_clip)
                 if not is_clip or self._is_of_masters(call) or timeline.enters(call):
                     continue
                 if all(level <= {"O0", "O2"} for level in levels):
@@ -82,9 +76,8 @@ class Gradients:
 
     def _is_of_masters(self, call: ast.Call) -> bool:
         made = (source for value in arguments(call) for source in self.calls.sources(value))
-        words = ("master_params", "param_groups")
-        is_given = any(last_name(node) in words for source in made for node in ast.walk(source))
-        return is_given or self.calls.leads_to(call, lambda node: last_name(node) in words)
+        is_given = any(_names_masters(node) for source in made for node in ast.walk(source))
+        return is_given or self.calls.leads_to(call, _names_masters)
 
     def _timeline(self, unscales: Sequence[ast.stmt]) -> Timeline:
         return Timeline(self.unit, self.units, self.calls, self.switch, unscales)
@@ -98,8 +91,8 @@ class Gradients:
             return None
         if any(map(timeline.enters, calls(statement))):
             # The walk comes to the callee's statements by itself.
-            return next(filter(self._reads, expressions(statement)), None)
-        if read := self.calls.does(statement, self._reads):
+            return next(filter(self.ops.reads_gradients, expressions(statement)), None)
+        if read := self.calls.does(statement, self.ops.reads_gradients):
             return read
         pauses = (n for n in expressions(statement) if isinstance(n, ast.Yield | ast.YieldFrom))
         if Grads.FRESH in states and (pause := next(pauses, None)):
@@ -122,25 +115,6 @@ class Gradients:
             and position(statement) < position(backward.statement)
             for backward in self.unit.backwards
         ) and not any(_HOOK.search(last_name(call)) for call in calls(statement))
-
-    def _reads(self, node: ast.expr) -> bool:
-        name = last_name(node)
-        if isinstance(node, ast.Attribute):
-            is_read = name in ("grad", "_grad") and not is_constant(self.calls.assigned(node), None)
-            return is_read and not self._is_input(node.value) and not self.program.qualified(node)
-        if not isinstance(node, ast.Call) or self.calls.targets(node):
-            return False
-        if name in ("getattr", "attrgetter"):
-            return any(is_constant(argument, "grad") for argument in node.args)
-        is_autograd = self.program.qualified(node.func).startswith("torch.autograd")
-        return bool(_ABOUT_GRADIENTS.search(name)) and not (_NOT_A_READ.match(name) or is_autograd)
-
-    def _is_input(self, tensor: ast.expr) -> bool:
-        """The gradient of a tensor that no optimizer holds stays scaled, under apex too."""
-        made = self.calls.sources(tensor)
-        is_fresh = bool(made) and all(last_name(node) in _MAKES_INPUT for node in made)
-        in_loop = (any(isinstance(n, Loop) for n in self.program.ancestors(node)) for node in made)
-        return is_fresh and all(in_loop)
 
     def _is_blind(self, call: ast.expr) -> bool:
         """A call that we cannot see into, and that has a way to the gradients."""
@@ -233,4 +207,12 @@ class Gradients:
         others = (
             c for c in calls(self.program.statement(call)) if not self.program.contains(call, c)
         )
-        return not any(self._reads(c) or self.calls.find(c, self._reads) for c in others)
+        return not any(self.calls.leads_to(other, self.ops.reads_gradients) for other in others)
+
+
+def _is_clip(node: ast.expr) -> bool:
+    return last_name(node).startswith("clip_grad")
+
+
+def _names_masters(node: ast.AST) -> bool:
+    return last_name(node) in ("master_params", "param_groups")

@@ -1,4 +1,4 @@
-"""Tell the expressions that autocast acts on from those that only move or count data."""
+"""What an expression does: run a model, compute, read gradients, or only move and count data."""
 
 from __future__ import annotations
 
@@ -10,7 +10,15 @@ from collections.abc import Iterator, Sequence
 from codemods.analysis.calls import Calls
 from codemods.analysis.flow import Flow
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import arguments, expressions, last_name, receiver, root
+from codemods.analysis.syntax import (
+    Loop,
+    arguments,
+    expressions,
+    is_constant,
+    last_name,
+    receiver,
+    root,
+)
 from codemods.migration.setups import Setup, items
 
 #: Tensor methods that return the same numbers in the same dtype.
@@ -40,6 +48,11 @@ _WRAPPERS = re.compile(r"DataParallel|DDP|convert_sync|compile\Z|deepcopy")
 EVALUATES = re.compile(r"(?i)eval|valid|test|predict|infer|sampl|generat|(?:\b|_)val(?:\b|_)")
 NO_GRAD = ("no_grad", "inference_mode")
 _RUNS = re.compile(r"forward|generate|encode|decode|predict|infer|sample")
+_ABOUT_GRADIENTS = re.compile(
+    r"(?i)clip_?(?:grad|by|norm|value)|grad(?:ient)?s?(?:_|\Z)|master_params"
+)
+_NOT_A_READ = re.compile(r"(?:zero|no|enable|requires|retain|set|is)_grad")
+_MAKES_INPUT = ("Variable", "requires_grad_", "zeros_like", "detach")
 
 
 class Operations:
@@ -137,6 +150,25 @@ class Operations:
             or (name == "step" and not arguments(node))
             or self.program.qualified(node.func) == "torch.autograd.grad"
         )
+
+    def reads_gradients(self, node: ast.expr) -> bool:
+        name = last_name(node)
+        if isinstance(node, ast.Attribute):
+            is_read = name in ("grad", "_grad") and not is_constant(self.calls.assigned(node), None)
+            return is_read and not self._is_input(node.value) and not self.program.qualified(node)
+        if not isinstance(node, ast.Call) or self.calls.targets(node):
+            return False
+        if name in ("getattr", "attrgetter"):
+            return any(is_constant(argument, "grad") for argument in node.args)
+        is_autograd = self.program.qualified(node.func).startswith("torch.autograd")
+        return bool(_ABOUT_GRADIENTS.search(name)) and not (_NOT_A_READ.match(name) or is_autograd)
+
+    def _is_input(self, tensor: ast.expr) -> bool:
+        """The gradient of a tensor that no optimizer holds stays scaled, under apex too."""
+        made = self.calls.sources(tensor)
+        is_fresh = bool(made) and all(last_name(node) in _MAKES_INPUT for node in made)
+        in_loop = (any(isinstance(n, Loop) for n in self.program.ancestors(node)) for node in made)
+        return is_fresh and all(in_loop)
 
     def _holds_no_tensors(self, call: ast.Call) -> bool:
         library = self.program.qualified(root(call)).partition(".")[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from functools import lru_cache
 
 from codemods.migration.patch import Patch
 from codemods.model import Options
@@ -16,8 +17,7 @@ class Spelling:
         self.is_old = not options.supports(2, 3)
 
     def quote(self, at: ast.AST) -> str:
-        text = self.patch.program.module(at).source.text.replace('"""', "")
-        return "'" if text.count("'") > text.count('"') else '"'
+        return _usual_quote(self.patch.program.module(at).source.text)
 
     def quoted(self, code: str, at: ast.AST) -> str:
         """Code written with double quotes, in the file's quotes. Docstrings keep theirs."""
@@ -42,3 +42,9 @@ class Spelling:
 
     def _device(self, at: ast.AST) -> str:
         return self.quoted(f'"{self.device}"', at)
+
+
+@lru_cache(maxsize=8)
+def _usual_quote(text: str) -> str:
+    text = text.replace('"""', "")
+    return "'" if text.count("'") > text.count('"') else '"'

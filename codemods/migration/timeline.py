@@ -261,9 +261,11 @@ class Timeline:
             return frozenset(stepped) if self.unit.ends_round(node) else states
         if callees := [f for f in self.calls.targets(node) if f in self.routines]:
             return _NOTHING.union(*(self._call(callee, states) for callee in callees))
-        if self._is_plain_backward(node) or self.calls.find(node, self._is_plain_backward):
+        find = self.calls.find
+        if self._is_plain_backward(node) or find(node, self._is_plain_backward, ("backward",)):
             states = _with_plain(states)
-        return self._after_clearing(node, states) if self.calls.find(node, self._clears) else states
+        is_cleared = find(node, self._clears, ("zero_grad", "zero_", "grad"))
+        return self._after_clearing(node, states) if is_cleared else states
 
     def _presets(self, node: ast.expr) -> bool:
         """Whether it is the ``p.grad = ...`` of a loop over parameters, outside a step."""

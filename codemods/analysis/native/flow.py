@@ -59,13 +59,11 @@ def is_false(node: ast.expr | None) -> bool:
 
 def mentions(module: Module, names: Collection[str]) -> Iterator[ast.Name | ast.Attribute]:
     """Every read of one of ``names``, also under an alias. No other file is opened."""
-    aliases = {a.asname for a in module.nodes(ast.alias) if a.name in names}
-    for name in module.nodes(ast.Name):
-        if (name.id in names or name.id in aliases) and isinstance(name.ctx, ast.Load):
-            yield name
-    for attribute in module.nodes(ast.Attribute):
-        if attribute.attr in names and isinstance(attribute.ctx, ast.Load):
-            yield attribute
+    aliases = (a.asname for a in module.nodes(ast.alias) if a.asname and a.name in names)
+    for spelling in dict.fromkeys([*names, *aliases]):
+        for node in module.named(spelling):
+            if isinstance(node.ctx, ast.Load) and (spelling in names or isinstance(node, ast.Name)):
+                yield node
 
 
 def call_of(module: Module, node: ast.AST) -> ast.Call | None:
