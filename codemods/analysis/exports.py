@@ -23,8 +23,8 @@ def importers(module: Module, name: str) -> Iterator[Path]:
     for origin in origins:
         stem = origin.parent.name if origin.stem == "__init__" else origin.stem
         # A package's own files can say `from . import name`.
-        pattern = re.escape(stem) + (r"|from \." if origin.stem == "__init__" else "")
-        for path in project.search(pattern):
+        words = [stem, "from ."] if origin.stem == "__init__" else [stem]
+        for path in dict.fromkeys(p for word in words for p in project.search(re.escape(word))):
             text = project.source(path).text
             if path in origins or not (name in text or "*" in text):
                 continue
@@ -49,12 +49,9 @@ def _is_looked_up(module: Module) -> bool:
     if re.search(r"(?<![\w.])(?:eval|globals|locals)\(|modules\[__name__", module.source.text):
         return True
     stem, project = re.escape(module.path.stem), module.project
-    lookups = {r"getattr\(": rf"\s*[\w.]*\b{stem}\s*,", r"\.__dict__": rf"(?<=\b{stem}\.__dict__)"}
-    return any(
-        re.search(start + rest, project.source(path).text)
-        for start, rest in lookups.items()
-        for path in project.search(start)
-    )
+    lookups = (rf"getattr\(\s*[\w.]*\b{stem}\s*,", rf"\.__dict__(?<=\b{stem}\.__dict__)")
+    texts = [project.source(path).text for path in project.search(stem)]
+    return any(re.search(lookup, text) for lookup in lookups for text in texts)
 
 
 def _imports(project: Project, path: Path, origin: Path, name: str) -> bool:

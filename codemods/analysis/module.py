@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -36,6 +36,11 @@ class Module:
     def named(self, name: str) -> list[ast.Name | ast.Attribute]:
         """Every variable, and then every attribute, that is spelled ``name``."""
         return self._by_name.get(name, [])
+
+    @property
+    def spellings(self) -> Iterable[str]:
+        """The name of every variable and attribute, once."""
+        return self._by_name.keys()
 
     @cached_property
     def _by_name(self) -> dict[str, list[ast.Name | ast.Attribute]]:

@@ -66,8 +66,8 @@ def _is_flag(name: str, calls: Calls) -> bool:
     options = [
         {keyword.arg: keyword.value for keyword in call.keywords}
         for module in {*program.mentioning(spellings[0]), *program.mentioning(spellings[1])}
-        for call in module.nodes(ast.Call)
-        if last_name(call) == "add_argument" and any(is_constant(a, *spellings) for a in call.args)
+        for call in map(program.call_of, module.named("add_argument"))
+        if call and any(is_constant(a, *spellings) for a in call.args)
     ]
     stores = (a for a in program.attributes(name) if isinstance(a.ctx, ast.Store))
     return (

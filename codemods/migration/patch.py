@@ -141,6 +141,6 @@ def is_probe(node: ast.AST) -> bool:
 
 def names_in(module: Module, attributes: bool = True) -> set[str]:
     """Every variable, and every attribute, that is named anywhere in a file."""
-    nodes: list[ast.expr] = [*module.nodes(ast.Name), *module.nodes(ast.Attribute) * attributes]
+    used = module.spellings if attributes else (node.id for node in module.nodes(ast.Name))
     bound = (name for scope in module.index.opened.values() for name in scope.bindings)
-    return {*map(last_name, nodes), *bound}
+    return {*used, *bound}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import Definition
@@ -27,13 +28,16 @@ _MAX_DEPTH = 8
 _MAX_EVENTS = 200
 
 
-def timelines(module: Module) -> Iterator[Timeline]:
+@lru_cache(maxsize=1)  # Several rules ask in a row.
+def timelines(module: Module) -> Sequence[Timeline]:
     """One for each function that uses a scaler and is not a mere part of another's."""
     events = Events(module)
     found = {function: events.of(function) for function in list(events.nodes)}
-    for function, own in found.items():
-        if function not in events.followed and any(event.scaler for event in own):
-            yield Timeline(module, events.scalers, own)
+    return [
+        Timeline(module, events.scalers, own)
+        for function, own in found.items()
+        if function not in events.followed and any(event.scaler for event in own)
+    ]
 
 
 class Events:
