@@ -54,6 +54,11 @@ class Module:
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self.index.parents.get(node)
 
+    def call_of(self, node: ast.AST) -> ast.Call | None:
+        """The call that has ``node`` as its function."""
+        parent = self.parent(node)
+        return parent if isinstance(parent, ast.Call) and parent.func is node else None
+
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The nodes around ``node``, innermost first."""
         parents = self.index.parents

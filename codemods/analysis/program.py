@@ -91,9 +91,7 @@ class Program:
         return parent if isinstance(parent, ast.Call) and parent.func is not node else None
 
     def call_of(self, node: ast.AST) -> ast.Call | None:
-        """The call that has ``node`` as its function."""
-        parent = self.parent(node)
-        return parent if isinstance(parent, ast.Call) and parent.func is node else None
+        return self.module(node).call_of(node)
 
     def qualified(self, node: ast.AST) -> str:
         """The library name behind a node, or an empty string."""

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import qualified
-from codemods.analysis.native.flow import call_of, mentions
+from codemods.analysis.native.flow import mentions
 from codemods.model import Finding, Options
 
 CODE = "AMP007"
@@ -34,7 +34,7 @@ def check(module: Module, options: Options) -> Iterator[Finding]:
 
     reach = Reach(module, half_only=False)
     for node in mentions(module, ("BCELoss", "binary_cross_entropy")):
-        call, origin = call_of(module, node), qualified(module, node) or ""
+        call, origin = module.call_of(node), qualified(module, node) or ""
         if call is None or not origin.startswith("torch.nn."):
             continue
         name = origin.rpartition(".")[2]

@@ -27,7 +27,6 @@ from codemods.analysis.imports import library_name
 from codemods.analysis.module import Module
 from codemods.analysis.names import import_path, qualified
 from codemods.analysis.native.flow import (
-    call_of,
     is_false,
     keyword,
     last_name,
@@ -106,7 +105,7 @@ def _fix(module: Module, node: ast.expr, name: str) -> Fix | None:
     if not all(isinstance(binding, ast.alias) for binding in module.bindings(root.id, root)):
         return None
     torch, imports = library_name(module, "torch", node)
-    new, call = f"{torch}.amp.{name}", call_of(module, node)
+    new, call = f"{torch}.amp.{name}", module.call_of(node)
     text = module.source.text
     cuda = "'cuda'" if text.count("'") > text.count('"') else '"cuda"'
     edits: list[Edit] = []

@@ -30,7 +30,7 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.flow import call_of, last_name, mentions, surroundings, targets
+from codemods.analysis.native.flow import last_name, mentions, surroundings, targets
 from codemods.analysis.native.scalers import SCALER_TRIGGER
 from codemods.analysis.native.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
 from codemods.edits import Code, Replace
@@ -78,7 +78,7 @@ def _hands_on_scaled_loss(timeline: Timeline) -> bool:
     """Whether a scaled loss goes somewhere from where it may come back under any name."""
     module = timeline.module
     for node in mentions(module, ("scale",)):
-        call = call_of(module, node)
+        call = module.call_of(node)
         if call and isinstance(node, ast.Attribute) and node.value in timeline.scalers:
             names = {last_name(target) for target in targets(module, call)}
             uses = [*mentions(module, names)] if names else [call]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from codemods.analysis.apex_parts import catalogue
 from codemods.analysis.module import Module
 from codemods.analysis.names import import_path, within
-from codemods.analysis.native.flow import call_of, is_false
+from codemods.analysis.native.flow import is_false
 from codemods.analysis.project import is_apex_package
 from codemods.analysis.scopes import bound_name
 
@@ -119,4 +119,4 @@ def _use(module: Module, root: ast.Name, dotted: str) -> Use:
     node: ast.Name | ast.Attribute = root
     while isinstance(parent := module.parent(node), ast.Attribute):
         node, dotted = parent, f"{dotted}.{parent.attr}"
-    return Use(root, node, dotted, call_of(module, node))
+    return Use(root, node, dotted, module.call_of(node))

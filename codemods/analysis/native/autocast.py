@@ -127,7 +127,7 @@ class Reach:
         stores = [(m, target) for m, value in holders for target in flow.targets(m, value)]
         reads = [*holders, *(read for store in stores for read in self._reads(*store))]
         reads += [r for read in reads for store in _passed_to(*read) for r in self._reads(*store)]
-        return [(m, call) for m, read in reads if (call := flow.call_of(m, read))]
+        return [(m, call) for m, read in reads if (call := m.call_of(read))]
 
     def _reads(self, module: Module, store: ast.AST) -> Iterator[tuple[Module, ast.expr]]:
         """A variable is known by its binding. An attribute is known by its name, in any file."""

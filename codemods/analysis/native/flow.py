@@ -66,12 +66,6 @@ def mentions(module: Module, names: Collection[str]) -> Iterator[ast.Name | ast.
                 yield node
 
 
-def call_of(module: Module, node: ast.AST) -> ast.Call | None:
-    """The call in which ``node`` is the thing called."""
-    parent = module.parent(node)
-    return parent if isinstance(parent, ast.Call) and parent.func is node else None
-
-
 def stores(module: Module, node: ast.expr) -> list[ast.AST]:
     """What binds a variable, or an attribute that is spelled the same, in this file."""
     if isinstance(node, ast.Name):
@@ -107,7 +101,7 @@ def targets(module: Module, value: ast.expr) -> list[ast.expr]:
     parent = module.parent(value)
     while True:
         if isinstance(parent, ast.Attribute) and parent.attr in ("cuda", "to"):
-            parent = module.parent(call_of(module, parent) or parent)
+            parent = module.parent(module.call_of(parent) or parent)
         elif isinstance(parent, ast.IfExp):
             parent = module.parent(parent)
         elif isinstance(parent, ast.Assign):

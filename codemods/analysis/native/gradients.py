@@ -6,7 +6,7 @@ import ast
 import re
 
 from codemods.analysis.module import Module
-from codemods.analysis.native.flow import call_of, last_name, mentions, stores, targets, values
+from codemods.analysis.native.flow import last_name, mentions, stores, targets, values
 
 _CLIPS = re.compile(r"clip\w*grad|grad\w*clip", re.IGNORECASE)
 # Training frameworks unscale before they clip.
@@ -43,7 +43,7 @@ def is_measured(module: Module, grad: ast.Attribute) -> bool:
         return False
     node: ast.AST = grad
     while isinstance(parent := module.parent(node), ast.Attribute) and parent.attr in _SAME_VALUES:
-        node = call_of(module, parent) or parent
+        node = module.call_of(parent) or parent
     if isinstance(parent, ast.BinOp):
         measured = isinstance(parent.op, ast.Pow)
     else:
@@ -80,7 +80,7 @@ def corrections(module: Module) -> list[ast.expr]:
     """
     found: list[ast.expr] = []
     for node in mentions(module, ("get_scale", "_get_scale_async", "_scale")):
-        read = call_of(module, node) or node
+        read = module.call_of(node) or node
         names = {last_name(target) for target in targets(module, read)}
         if any(_is_factor(module, use) for use in (read, *mentions(module, names))):
             found.append(read)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import qualified, within
-from codemods.analysis.native.flow import call_of, is_false, keyword, last_name, mentions, values
+from codemods.analysis.native.flow import is_false, keyword, last_name, mentions, values
 
 #: `.scale(`, `GradScaler` or `scaler.step`. One literal in front keeps the search fast.
 SCALER_TRIGGER = r"cale(?:(?<=\.scale)\s*\(|(?<=GradScale)r|r\w*\s*\.\s*step)"
@@ -28,7 +28,7 @@ class Scalers:
         return [
             call
             for node in mentions(module, ("GradScaler", "ShardedGradScaler"))
-            if (call := call_of(module, node))
+            if (call := module.call_of(node))
             and (qualified(module, node) or "").startswith(("torch.", "fairscale."))
             and not is_false(keyword(call, "enabled"))
         ]
@@ -59,7 +59,7 @@ class Scalers:
         """Receivers of ``.scale(loss).backward()``, and ``scaler.step(optimizer)`` by its name."""
         module, found = self.module, set()
         for method in module.nodes(ast.Attribute):
-            call = call_of(module, method) if method.attr in ("scale", "step") else None
+            call = module.call_of(method) if method.attr in ("scale", "step") else None
             if call is None or not call.args:
                 continue
             if method.attr == "scale":
