@@ -52,7 +52,7 @@ class Index:
         del self.parents[tree]
 
     def _visit(self, node: Any, parent: Any, scope: Scope) -> None:
-        """Most of a check is spent here, hence the tests of exact types, commonest first."""
+        """Runs for every node, hence the tests of exact types and a copy of ``children``'s loop."""
         kind = type(node)
         self.parents[node] = parent
         self.scopes[node] = scope

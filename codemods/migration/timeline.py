@@ -58,6 +58,8 @@ States: TypeAlias = frozenset[Grads]
 SCALED: States = frozenset({Grads.FRESH, Grads.SCALED})
 _NOTHING: States = frozenset()
 _CLEAN: States = frozenset({Grads.NONE})
+#: Every name that `Timeline._clears` accepts. Callees are searched for these alone.
+_CLEARING = ("zero_grad", "zero_", "grad")
 _WITH_SCALED = {
     Grads.PLAIN: Grads.MIXED,
     Grads.MIXED: Grads.MIXED,
@@ -264,7 +266,7 @@ class Timeline:
         find = self.calls.find
         if self._is_plain_backward(node) or find(node, self._is_plain_backward, ("backward",)):
             states = _with_plain(states)
-        is_cleared = find(node, self._clears, ("zero_grad", "zero_", "grad"))
+        is_cleared = find(node, self._clears, _CLEARING)
         return self._after_clearing(node, states) if is_cleared else states
 
     def _presets(self, node: ast.expr) -> bool:

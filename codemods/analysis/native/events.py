@@ -28,7 +28,7 @@ _MAX_DEPTH = 8
 _MAX_EVENTS = 200
 
 
-@lru_cache(maxsize=1)  # Several rules ask in a row.
+@lru_cache(maxsize=1)  # Several rules ask in a row. An edit to any file makes new modules.
 def timelines(module: Module) -> Sequence[Timeline]:
     """One for each function that uses a scaler and is not a mere part of another's."""
     events = Events(module)

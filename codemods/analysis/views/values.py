@@ -323,7 +323,6 @@ def data_in(values: Iterable[Value]) -> list[Data]:
 
 def transform(values: Values, change: Callable[[Data], Data]) -> Values:
     """Apply ``change`` to all data, inside containers too."""
-
     found: list[Value] = []
     for value in values:
         if type(value) is Data:
