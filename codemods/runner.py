@@ -23,7 +23,11 @@ class _Run(NamedTuple):
 
 def run(found: discovery.Discovery, mode: Mode, pace: engine.Pace) -> Outcome:
     """Nothing is written before all is worked out, and then Ctrl-C waits for the last file."""
-    runs = [_analyse(project, settings, mode, pace) for project, settings in found.projects]
+    runs: list[_Run] = []
+    for project, settings in found.projects:
+        if runs:  # Freeing trees takes time, so those of the last project stay.
+            runs[-1].project.forget_modules()
+        runs.append(_analyse(project, settings, mode, pace))
     if mode == "write":
         with storage.signals_held():
             failures = [_write(one.result) for one in runs]
@@ -61,7 +65,6 @@ def _analyse(project: Project, settings: Settings, mode: Mode, pace: engine.Pace
         result = engine.check(project, rules, options, pace)
     else:
         result = engine.migrate(project, rules, options, pace, as_written=mode == "write")
-    project.forget_modules()
     return _Run(project, settings, result)
 
 

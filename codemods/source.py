@@ -17,12 +17,15 @@ from typing import NamedTuple
 from codemods import limits
 from codemods.model import FileError
 
-# str.splitlines also breaks at form feeds and Unicode separators, which Python's parser does not.
+# str.splitlines also breaks at these, which Python's parser does not.
+_NO_LINE_ENDS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 def split_lines(text: str) -> list[str]:
-    return _LINE.findall(text)
+    if any(character in text for character in _NO_LINE_ENDS):
+        return _LINE.findall(text)
+    return text.splitlines(keepends=True)
 
 
 def line_end(line: str) -> str:

@@ -34,7 +34,8 @@ def _read_bytes(path: Path) -> bytes:
             raise FileError(path, "is not a regular file")
         if status.st_size > limits.MAX_FILE_SIZE:
             raise FileError(path, f"is larger than {limits.MAX_FILE_SIZE // limits.MEGABYTE} MB")
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
     except OSError as error:
         raise FileError(path, f"cannot be read: {error.strerror}") from error
 

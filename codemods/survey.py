@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from codemods import limits, noqa
+from codemods import heap, limits, noqa
 from codemods.analysis.project import Project
 from codemods.model import FileError, Finding, Fix, Options, Rule, Trigger, blamed_on
 
@@ -31,10 +32,12 @@ class Checked(NamedTuple):
     reads: frozenset[Path] = frozenset()
 
 
-class Survey(NamedTuple):
-    project: Project
-    rules: Sequence[Rule]
-    options: Options
+class Survey:
+    def __init__(self, project: Project, rules: Sequence[Rule], options: Options) -> None:
+        self.project, self.rules, self.options = project, rules, options
+        #: Rules share triggers, and most files fail every first one.
+        self._first_triggers = {rule.triggers[0] for rule in rules if rule.check and rule.triggers}
+        self._has_untriggered = any(rule.check and not rule.triggers for rule in rules)
 
     def run(self, paths: Sequence[Path], jobs: int = 1) -> Iterator[Checked]:
         """Results in the order of ``paths``. A fix that a worker found comes without its edits."""
@@ -52,6 +55,8 @@ class Survey(NamedTuple):
     def _run_rules(self, path: Path, rules: Sequence[Rule]) -> Checked:
         project = self.project
         project.reads.clear()
+        project.try_module(path)
+        heap.spare()
         found: list[Finding] = []
         errors: list[FileError] = []
         for rule in rules:
@@ -63,35 +68,50 @@ class Survey(NamedTuple):
                 errors.append(error)
         found = [finding for finding in found if not is_silenced(project, finding)]
         project.release(keep=[edited for f in found if f.fix for edited in f.fix.edits])
+        heap.sweep()
         return Checked(path, found, errors[0] if errors else None, frozenset(project.reads))
 
     def _triggered(self, text: str) -> list[Rule]:
-        answers: dict[Trigger, object] = {}  # Rules share triggers.
+        answers = {trigger: _test(trigger)(text) for trigger in self._first_triggers}
+        if not (self._has_untriggered or any(answers.values())):
+            return []
 
         def holds(trigger: Trigger) -> object:
             if trigger not in answers:
-                answers[trigger] = trigger(text) if callable(trigger) else re.search(trigger, text)
+                answers[trigger] = _test(trigger)(text)
             return answers[trigger]
 
         return [rule for rule in self.rules if rule.check and all(map(holds, rule.triggers))]
 
     def _in_workers(self, paths: Sequence[Path], count: int) -> Iterator[Checked]:
+        import multiprocessing
         from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
+        if multiprocessing.get_start_method() == "fork":
+            # A rule that searches the project would have each worker read every file.
+            for path in paths:
+                with suppress(FileError):
+                    self.project.source(path)
         done = 0
         try:
-            pool = ProcessPoolExecutor(
-                count, initializer=_start, initargs=(self, gc.get_threshold())
-            )
+            pool = ProcessPoolExecutor(count, initializer=_start, initargs=(self, paths))
             try:
-                for checked in pool.map(_check, paths, chunksize=_BATCH):
-                    yield checked
+                # Paths are slow to pickle, and of most files there is nothing to say.
+                for checked in pool.map(_check, range(len(paths)), chunksize=_BATCH):
+                    yield checked or Checked(paths[done])
                     done += 1
             finally:
                 pool.shutdown(cancel_futures=True)
         except (BrokenExecutor, NotImplementedError, OSError):
             # Some sandboxes allow no processes, and a worker may be killed for its memory.
             yield from map(self.file, paths[done:])
+
+
+@cache
+def _test(trigger: Trigger) -> Callable[[str], object]:
+    if callable(trigger):
+        return trigger
+    return (lambda text: trigger in text) if trigger.isalnum() else re.compile(trigger).search
 
 
 def is_silenced(project: Project, finding: Finding) -> bool:
@@ -105,15 +125,17 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-_survey: Survey  # Set in worker processes only.
+# Set in worker processes only.
+_survey: Survey
+_paths: Sequence[Path]
 
 
-def _start(survey: Survey, gc_threshold: tuple[int, int, int]) -> None:
+def _start(survey: Survey, paths: Sequence[Path]) -> None:
     import threading
 
-    global _survey
-    _survey = survey
-    gc.set_threshold(*gc_threshold)
+    global _survey, _paths
+    _survey, _paths = survey, paths
+    heap.tune()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -127,9 +149,11 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _check(path: Path) -> Checked:
+def _check(index: int) -> Checked | None:
     with limits.room_to_recurse():
-        checked = _survey.file(path)
+        checked = _survey.file(_paths[index])
+    if checked == Checked(checked.path):
+        return None
     # Edits point at nodes of this process's trees, which mean nothing to the parent.
     bare = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
     return checked._replace(findings=bare)

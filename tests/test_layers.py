@@ -21,7 +21,7 @@ LAYERS = [
     {"storage"},
     {"notebook", "diff", "noqa"},
     {"source"},
-    {"model", "edits", "limits", "mentions"},
+    {"model", "edits", "heap", "limits", "mentions"},
 ]
 HEIGHT = {part: -index for index, layer in enumerate(LAYERS) for part in layer}
 

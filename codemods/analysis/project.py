@@ -20,7 +20,7 @@ from codemods.source import Source
 # A file of one of these names, deep in a project, is not what `import torch` means.
 _LIBRARIES = sys.stdlib_module_names | {"amp_shim", "apex", "numpy", "torch"}
 # A parsed file takes about a hundred times the memory of its text.
-_RECENT_MODULES = 100
+_RECENT_MODULES = 40
 
 
 class Project:
@@ -40,6 +40,7 @@ class Project:
         self._searches: dict[str, list[Path]] = {}
         self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
+        self._import_paths: dict[Path, list[Path]] = {}
         # While anything holds a module it is the only one for its file, so its nodes stay valid.
         self._modules: WeakValueDictionary[Path, Module] = WeakValueDictionary()
         self._recent: dict[Path, Module] = {}
@@ -141,9 +142,7 @@ class Project:
         return self._imports[key]
 
     def _locate_absolute(self, importer: Path, parts: list[str]) -> Path | None:
-        # Scripts run from many folders, so any folder above the importer may be on sys.path.
-        folders = [f for f in importer.parents if f.is_relative_to(self.root)]
-        for folder in [*folders, *(f / name for f in folders for name in ("src", "lib"))]:
+        for folder in self._import_path(importer.parent):
             found = module_at(folder, parts)
             if found is None or found == importer:
                 continue
@@ -156,6 +155,14 @@ class Project:
             return self._canonical(found)
         return None
 
+    def _import_path(self, home: Path) -> list[Path]:
+        """Scripts run from many folders, so any folder above a file may be on ``sys.path``."""
+        if home not in self._import_paths:
+            above = [f for f in (home, *home.parents) if f.is_relative_to(self.root)]
+            beside = (folder / name for folder in above for name in ("src", "lib"))
+            self._import_paths[home] = [*above, *filter(os.path.isdir, beside)]
+        return self._import_paths[home]
+
     def _canonical(self, path: Path) -> Path:
         """A link to another file of the project is that file, and not a second copy of it."""
         if path in self.targets or not os.path.islink(path):
@@ -166,11 +173,11 @@ class Project:
 
 def module_at(folder: Path, parts: list[str]) -> Path | None:
     """A package's ``__init__.py``, a module's file, or a folder with no ``__init__.py``."""
-    path = folder.joinpath(*parts)
-    for candidate in (path / "__init__.py", *([path.with_name(f"{path.name}.py")] * bool(parts))):
+    path = os.path.join(folder, *parts)
+    for candidate in (os.path.join(path, "__init__.py"), *([f"{path}.py"] * bool(parts))):
         if os.path.isfile(candidate):
-            return candidate
-    return path if os.path.isdir(path) else None
+            return Path(candidate)
+    return Path(path) if os.path.isdir(path) else None
 
 
 def is_apex_package(folder: Path) -> bool:

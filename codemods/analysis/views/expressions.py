@@ -29,18 +29,18 @@ if TYPE_CHECKING:
 
 
 def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
+    # The commonest stand apart, because each class pattern that is tried costs a call.
+    if type(node) is ast.Name:
+        return run.read(frame, node.id)
+    if type(node) is ast.Attribute:
+        return objects.attribute(run, frame, node, run.evaluate(frame, node.value), node.attr)
+    if type(node) is ast.Call:
+        return calls.evaluate(run, frame, node)
+    if type(node) is ast.Constant:
+        return (_constant(node.value),)
+    if type(node) is ast.Subscript:
+        return _subscript(run, frame, node)
     match node:
-        # The commonest come first, and capture nothing: a pattern's captures are slow.
-        case ast.Name():
-            return run.read(frame, node.id)
-        case ast.Attribute():
-            return objects.attribute(run, frame, node, run.evaluate(frame, node.value), node.attr)
-        case ast.Call():
-            return calls.evaluate(run, frame, node)
-        case ast.Constant():
-            return (_constant(node.value),)
-        case ast.Subscript():
-            return _subscript(run, frame, node)
         case ast.BinOp(left, op, right):
             # In `a + f(a)`, the left operand shows what the call wrote.
             first = None if isinstance(left, ast.Name) else run.evaluate(frame, left)

@@ -17,35 +17,47 @@ from codemods.analysis.views import operations
 from codemods.analysis.views.tracing import NAME, FunctionText
 
 _TEXT = r"""[rbuf]{0,2}['"]"""
-# Every pattern that scans a whole file starts with a literal, which `re` finds fastest.
-_PRODUCERS = [
-    re.compile(pattern)
-    for pattern in (
-        r"split(?:_with_sizes|(?<!\wsplit)(?<!path\.split)(?<!\bre\.split)(?<!\bnp\.split)"
-        rf"(?<!\btf\.split)(?<!osp\.split)\((?!\s*(?:{_TEXT}|\)|os\.)))",
-        r"chunk\((?<!\wchunk\()",
-        r"unbind\b",
-        r"register_full_backward",
-        r"return (?:[\w.]+\.)?checkpoint\(",
-    )
-]
+#: Each scan of a whole file has its price. `str.find` is the quickest, and more so for long words.
+_CUTTING_WORDS = ("split", "chunk", "unbind", ".apply", "checkpoint(", "register_full_backward")
+#: Matches at one of those words.
+_PRODUCER = re.compile(
+    r"split_with_sizes|unbind\b|register_full_backward|(?<!\w)(?<!def )chunk\("
+    r"|(?<!\w)(?<!def )(?<!path\.)(?<!\b(?:re|np|tf)\.)(?<!osp\.)(?<!cv2\.)(?<!shlex\.)"
+    rf"(?<!strip\(\)\.)split\((?!\s*(?:{_TEXT}|\)|os\.|None\b))"
+    r"(?![^()\n]*\)\[-?\d+\]\.[lr]?strip\()"
+)
+_RETURN = re.compile(r"return (?:[\w.]+\.)?\Z")
 _APPLY = re.compile(r"\.apply\b")
 _CLASS_NAME = re.compile(r"(?<!\w)_*[A-Z]\w*\Z|(?<!\w)\w*(?:fn|func|function|op|cls)\Z")
 #: Another name for a producer, from an import or from an assignment of the function itself.
-_IMPORT_ALIAS = re.compile(r" as (?:(?<=split as )|(?<=chunk as )|(?<=unbind as ))(\w+)")
-_ALIAS = re.compile(r"= (?:torch\.(?:split|chunk|unbind)|[\w.]+\.apply) *(?:#.*)?\r?\n")
+_ALIAS = re.compile(r"(?:split|chunk|unbind) as (\w+)|(?:split|chunk|unbind|\.apply) *[#\r\n]")
+_ASSIGNED = re.compile(r"(\w+)\W*= (?:torch\.|[\w.]+(?<!\.))\Z")
 
 _WRITES = re.compile(rf"""=(?:(?<=[-+*/%]=)|(?<=[^'"]\] =)|(?<=[^'"]\]=))(?!=|\s*(?:{_TEXT}|\[))""")
 _OPERATORS = re.compile(rf"=(?<=[-+*/%]=)(?!\s*(?:{_TEXT}|\[))")
-_WRITTEN = re.compile(r"[ \t]*(?:(?:if|else|for)\b[^\n]*?: +)?(\w+)(?:\[| *[-+*/%])")
+_WRITTEN = re.compile(
+    r"[ \t]*(?:(?:if|else|for)\b[^\n]*?: +)?(\w+)"
+    rf"(?:\[(?!{_TEXT}[^\[\]\n]*\] *=)| *[-+*/%])"
+)
 _METHODS = re.compile(r"_\((?<!__\()")
 _RECEIVER = re.compile(
     r"(?<![\w.])(\w+)(?:\[(?:[^\[\]]|\[[^\[\]]*\])*\]|\.(?!data|grad)\w+\b(?:\([^()]*\))?)*?"
     r"\.(\w+_)\("
 )
 _LONGEST_RECEIVER = 200
+_LINK = re.compile(r"\.(\w+)\([^()]*\)(?=[.\[])")
+_MAKES_MEMORY = operations.NEW_TENSOR | operations.FACTORIES | operations.COMPARISONS
 _ARGUMENT = re.compile(r"(?:torch\.|init\.|F\.|self\.|(?<![\w.]))\w+_\((\w+)[,)\[]")
-_LAYER_CALL = re.compile(r"(?:self\.\w*(?:act|lu|LU|af)\w*|F\.\w*lu6?|\bact|\brelu)\((\w+)")
+# A pattern that scans a whole file starts with a literal, which `re` finds fastest.
+_LAYER_CALLS = [
+    re.compile(rf"{callee}\((\w+)")
+    for callee in (
+        r"self\.\w*(?:act|lu|LU|af)\w*",
+        r"F\.\w*lu6?",
+        r"act(?<!\wact)",
+        r"relu(?<!\wrelu)",
+    )
+]
 
 _POSITIONAL_FLAG = re.compile(r"LU6?\((?:[\d.e-]+, *)?True")
 
@@ -56,11 +68,9 @@ _HEADER = re.compile(r"def (?!forward|__)(\w+)\(\s*(?:(?:self|cls),\s*)?(\w+)")
 @lru_cache(maxsize=1)
 def find(text: str) -> tuple[int, ...]:
     """The offsets of the leads in a file's text."""
-    found = list(_producers(text))
-    aliases = _IMPORT_ALIAS.findall(text)
-    if "torch" in text:
-        aliases += [_word_before(text, match.start()) for match in _ALIAS.finditer(text)]
-    for alias in filter(None, aliases):
+    words = _cutting_words(text)
+    found = [offset for offset in words if _is_producer(text, offset)]
+    for alias in filter(None, (_alias(text, offset) for offset in words)):
         found += (match.start() for match in re.finditer(rf"{alias}\(", text))
     if writes := list(_writes(text)):
         found += _suspects(text, writes)
@@ -85,16 +95,14 @@ def _suspects(text: str, writes: list[tuple[int, str]]) -> Iterator[int]:
 
 
 def _first_arguments(text: str, callee: str) -> Iterator[tuple[int, str]]:
-    offset = text.find(f"{callee}(")
-    while offset >= 0:
+    for offset in _occurrences(text, f"{callee}("):
         argument = NAME.match(text, offset + len(callee) + 1)
         if argument and not text.endswith("def ", 0, offset):
             yield offset, argument[0]
-        offset = text.find(f"{callee}(", offset + 1)
 
 
 def makes_pieces(text: str) -> bool:
-    return next(_producers(text), None) is not None
+    return any(_is_producer(text, offset) for offset in _cutting_words(text))
 
 
 @lru_cache(maxsize=1)
@@ -102,17 +110,44 @@ def has_writing_layer(text: str) -> bool:
     return "inplace" in text or _POSITIONAL_FLAG.search(text) is not None
 
 
-def _producers(text: str) -> Iterator[int]:
-    for pattern in _PRODUCERS:
-        yield from (match.start() for match in pattern.finditer(text))
-    for match in _APPLY.finditer(text):
-        if _CLASS_NAME.search(text, max(match.start() - 60, 0), match.start()):
-            yield match.start()
+def _cutting_words(text: str) -> list[int]:
+    return [offset for word in _CUTTING_WORDS for offset in _occurrences(text, word)]
 
 
-def _word_before(text: str, offset: int) -> str:
-    words = re.findall(r"\w+", text[text.rfind("\n", 0, offset) + 1 : offset])
-    return words[-1] if words else ""
+def _occurrences(text: str, word: str) -> list[int]:
+    found, offset = [], text.find(word)
+    while offset >= 0:
+        found.append(offset)
+        offset = text.find(word, offset + 1)
+    return found
+
+
+def _is_producer(text: str, offset: int) -> bool:
+    if _PRODUCER.match(text, offset):
+        return not _line_up_to(text, offset).lstrip().startswith("#")
+    if _APPLY.match(text, offset):
+        return _CLASS_NAME.search(text, max(offset - 60, 0), offset) is not None
+    is_checkpoint = text.startswith("checkpoint(", offset)
+    return is_checkpoint and _RETURN.search(_line_up_to(text, offset)) is not None
+
+
+def _alias(text: str, offset: int) -> str | None:
+    match = _ALIAS.match(text, offset)
+    if match is None or match[1]:
+        return match and match[1]
+    assigned = _ASSIGNED.search(_line_up_to(text, offset))
+    is_torchs = text.endswith("torch.", 0, offset) or (text[offset] == "." and "torch" in text)
+    return assigned[1] if assigned and is_torchs else None
+
+
+def _line_up_to(text: str, offset: int) -> str:
+    start = max(offset - _LONGEST_RECEIVER, 0)
+    return text[max(text.rfind("\n", start, offset) + 1, start) : offset]
+
+
+def _copies(chain: str) -> bool:
+    """Whether a chain of methods leaves the memory of its receiver, as ``x.clone().add_(`` does."""
+    return not _MAKES_MEMORY.isdisjoint(_LINK.findall(chain.partition("[")[0]))
 
 
 def _writes(text: str) -> Iterator[tuple[int, str]]:
@@ -121,7 +156,7 @@ def _writes(text: str) -> Iterator[tuple[int, str]]:
         offset = match.start()
         start = max(text.rfind("\n", 0, offset) + 1, offset - _LONGEST_RECEIVER)
         for method in _RECEIVER.finditer(text, start, match.end()):
-            if operations.written_by(method[2]):
+            if operations.written_by(method[2]) and not _copies(method[0]):
                 yield offset, method[1]
         if call := _ARGUMENT.search(text, start, offset + 40):
             yield offset, call[1]
@@ -129,4 +164,4 @@ def _writes(text: str) -> Iterator[tuple[int, str]]:
         if written := _WRITTEN.match(text, text.rfind("\n", 0, match.start()) + 1):
             yield match.start(), written[1]
     if has_writing_layer(text):
-        yield from ((match.start(), match[1]) for match in _LAYER_CALL.finditer(text))
+        yield from ((m.start(), m[1]) for call in _LAYER_CALLS for m in call.finditer(text))

@@ -20,7 +20,6 @@ from codemods.analysis.views.values import Class, Closure, Instance, Values, dat
 Root: TypeAlias = Function | None
 
 _CALLED_BY_TORCH = ("forward", "__call__")
-_LINE_END = re.compile(r"\r\n|\r|\n")
 _MODE_OFF = re.compile("no_grad|inference_mode|set_grad_enabled|Function|library")
 _OFF_FOR_FILE = re.compile(r"\ntorch\.[\w.]*set_grad_enabled\(False\)")
 
@@ -41,7 +40,8 @@ def around(module: Module, offsets: Iterable[int]) -> list[Root]:
     found: list[Root] = []
     line, position = 1, 0
     for offset in sorted(offsets):
-        line += len(_LINE_END.findall(module.source.text, position, offset))
+        passed = module.source.text[position:offset]
+        line += passed.count("\n") + passed.count("\r") - passed.count("\r\n")
         position = offset
         found += outline(module).around(line) or [None]
     return list(dict.fromkeys(found))

@@ -46,19 +46,20 @@ def execute(run: Run, frame: Frame, body: list[ast.stmt]) -> None:
 
 def _statement(run: Run, frame: Frame, node: ast.stmt) -> None:
     match node:
-        case ast.Assign(targets, value):
-            values = _assigned(run, frame, targets, value)
-            for target in targets:
-                assign(run, frame, target, values, value)
+        # The commonest come first, and capture nothing: a pattern's captures are slow.
+        case ast.Assign():
+            values = _assigned(run, frame, node.targets, node.value)
+            for target in node.targets:
+                assign(run, frame, target, values, node.value)
+        case ast.If():
+            _if(run, frame, node)
+        case ast.Expr():
+            frame.discarded = node.value
+            run.evaluate(frame, node.value)
         case ast.AnnAssign(target, _, ast.expr() as value):
             assign(run, frame, target, _assigned(run, frame, [target], value), value)
         case ast.AugAssign():
             _augment(run, frame, node)
-        case ast.Expr(value):
-            frame.discarded = value
-            run.evaluate(frame, value)
-        case ast.If():
-            _if(run, frame, node)
         case ast.For() | ast.AsyncFor():
             loops.run_for(run, frame, node)
         case ast.While():

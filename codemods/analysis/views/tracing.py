@@ -10,9 +10,11 @@ from functools import lru_cache
 from codemods.analysis.views import operations
 
 NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
-#: A loop or an assignment: the loop's targets or the assignment's, and its value.
+#: A loop or an assignment. Text that a look-ahead took is never backed into, which saves most of
+#: the time. Python 3.10 has no `*+` for that.
 _BINDING = re.compile(
-    r"\n *\t*(?:for ([\w, *()]+?) in |([\w*(\[][\w, *()\[\]]*)(?:: [\w.]+ *)?=(?!=))\s*(.*)"
+    r"\n(?=(?P<indent>[ \t]*))(?P=indent)(?:for (?P<loop>[\w, *()]+?) in |"
+    r"(?=(?P<targets>[\w, *()\[\]]+))(?P=targets)(?:: [\w.]+ *)?=(?!=))\s*(?P<value>.*)"
 )
 _COMPREHENSION = re.compile(r" for (\w[\w, ]*?) in (.*)")
 _NO_GRAD = re.compile(r"\n([ \t]*)with [^\n]*(?:no_grad|inference_mode|set_grad_enabled)\(")
@@ -31,7 +33,7 @@ _VIEW = re.compile(
     r"(?:list\(|tuple\(|[\w.]*rearrange\(|torch\.(\w+)\()?([\w.]+?)(?:\s*$|[\[,)]|\.(\w+)\()"
 )
 _NOT_A_TENSOR = re.compile(
-    r"""[xt]?range\(|np\.|[{'"\d-]|.*\.(?:items|values|keys|\w*parameters|\w*modules|size|split"""
+    r"""(?:list\()?[xt]?range\(|np\.|[{'"\d-]|.*\.(?:items|values|keys|\w*parameters|\w*modules|size|split"""
     r"""|tolist|numpy|readlines)\([^()]*\)+:?\s*$|.*\.shape(?:\[[^\]]*\])?\s*$"""
 )
 _PLAIN = re.compile(r"[\d{]|\[\]|np\.|(?:default|Ordered)?[dD]ict\(")
@@ -44,7 +46,8 @@ _GIVES_TENSOR = (
     - {"size"}
 )
 _LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "torchvision", "numpy", "scipy", "einops", "cv2", "tensorflow", "jax", "yaml")
+    *("torch", "torchvision", "numpy", "scipy", "einops", "cv2", "tensorflow", "jax", "yaml"),
+    *("PIL", "librosa", "matplotlib", "pandas", "skimage", "sklearn", "soundfile", "triton"),
 }
 
 
@@ -66,15 +69,16 @@ class FunctionText:
             if written.keys() & NAME.findall(loop[1]) and self._may_be_tensor(loop[2], True):
                 yield last
         for match in reversed(list(_BINDING.finditer(self.text, self.start, line_end))):
-            is_loop, targets, value = bool(match[1]), match[1] or match[2], match[3]
-            if not is_loop and "," not in targets and targets.rstrip() not in written:
+            targets = match["targets"]
+            if targets and "," not in targets and targets.rstrip() not in written:
                 continue
+            is_loop, targets, value = not targets, targets or match["loop"], match["value"]
             names = NAME.findall(targets.partition("[")[0] or targets)
             names = names[value.startswith("enumerate(") :]
             offset = max((written.get(name, -1) for name in names), default=-1)
-            if (is_loop or len(names) > 1) and offset < match.start(3):
+            if (is_loop or len(names) > 1) and offset < match.start("value"):
                 yield from self._base_written(match, written)
-            elif offset < match.start(3) or _NOT_A_TENSOR.match(value):
+            elif offset < match.start("value") or _NOT_A_TENSOR.match(value):
                 continue
             elif self._gives_piece(value, is_loop, len(names) > 1, offset):
                 yield offset
@@ -86,14 +90,15 @@ class FunctionText:
 
     def _base_written(self, loop: re.Match[str], written: dict[str, int]) -> Iterator[int]:
         """Writing to what a loop goes over spoils the elements to come."""
-        for name in written.keys() & NAME.findall(loop[3]):
-            is_later = written[name] > loop.end() and not _NOT_A_TENSOR.match(loop[3])
-            if is_later and "torch" in self.text and self._may_be_tensor(loop[3], False):
+        value = loop["value"]
+        for name in written.keys() & NAME.findall(value):
+            is_later = written[name] > loop.end() and not _NOT_A_TENSOR.match(value)
+            if is_later and "torch" in self.text and self._may_be_tensor(value, False):
                 yield written[name]
 
     def _follow(self, binding: re.Match[str], written: dict[str, int], write: int) -> Iterator[int]:
         """Note what the bound name may be an alias of."""
-        value = binding[3]
+        value = binding["value"]
         view = _VIEW.match(value)
         if value.startswith("map(") or _DISPLAY.fullmatch(value):
             written.update(dict.fromkeys(NAME.findall(value), write))

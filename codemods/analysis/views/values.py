@@ -283,10 +283,11 @@ def unknown(*, shared: bool = True) -> Values:
 
 def union(*groups: Iterable[Value]) -> Values:
     """The distinct values of all groups. States of one container merge, which bounds growth."""
-    if len(groups) == 1 and type(groups[0]) is tuple and len(groups[0]) < 2:
-        return groups[0]
+    values = (*groups[0],) if len(groups) == 1 else tuple(itertools.chain(*groups))
+    if len(values) < 2:
+        return values
     found: dict[object, Value] = {}
-    for value in itertools.chain(*groups):
+    for value in values:
         if type(value) is Items and value.identity is not None:
             other = found.get(value.identity)
             found[value.identity] = _merged(other, value) if isinstance(other, Items) else value

@@ -1,0 +1,31 @@
+"""Keep the garbage collector away from syntax trees.
+
+Trees are most of the heap and hold no cycles, so counting references frees them, and every look
+that the collector takes at them is wasted. The cycles are in the analysis of each file.
+"""
+
+import gc
+
+_is_tuned = False
+
+
+def tune() -> None:
+    """For a process that is all ours. In any other, the functions below do nothing."""
+    global _is_tuned
+    _is_tuned = True
+    gc.set_threshold(500_000)
+    # glibc hands the parser's memory back to the system after each file, and then faults it in
+    # again. Once it has freed one large block, it keeps that much (see M_MMAP_THRESHOLD).
+    bytes(30_000_000)
+
+
+def spare() -> None:
+    """Never look for cycles among the objects that exist now."""
+    if _is_tuned:
+        gc.freeze()
+
+
+def sweep() -> None:
+    """Free the cycles made since the last ``spare``."""
+    if _is_tuned:
+        gc.collect()
