@@ -5,12 +5,15 @@ that the collector takes at them is wasted. The cycles are in the analysis of ea
 """
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _is_tuned = False
+_has_spared = False
 
 
 def tune() -> None:
-    """For a process that is all ours. In any other, the functions below do nothing."""
+    """For a process that is all ours. In any other, ``spared`` does nothing."""
     global _is_tuned
     _is_tuned = True
     gc.set_threshold(500_000)
@@ -19,13 +22,13 @@ def tune() -> None:
     bytes(30_000_000)
 
 
-def spare() -> None:
-    """Never look for cycles among the objects that exist now."""
+@contextmanager
+def spared() -> Iterator[None]:
+    """Free the cycles made since the last such block. What is left after it is never searched."""
+    global _has_spared
+    if _has_spared:
+        gc.collect()
+    yield
     if _is_tuned:
         gc.freeze()
-
-
-def sweep() -> None:
-    """Free the cycles made since the last ``spare``."""
-    if _is_tuned:
-        gc.collect()
+        _has_spared = True

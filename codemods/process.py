@@ -1,5 +1,9 @@
 """Run the command as a process of its own, which may tune the interpreter as it likes."""
 
+import os
+import sys
+from contextlib import suppress
+
 from codemods import heap
 
 
@@ -9,5 +13,11 @@ def run() -> None:
 
     try:
         main()
-    finally:
-        heap.spare()  # Or the interpreter goes through everything once more as it exits.
+    except SystemExit as end:
+        # Files are written and workers have ended. Taking the interpreter apart only costs time.
+        with suppress(AttributeError, OSError):  # Python reports a stream that fails.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if isinstance(end.code, int):
+                os._exit(end.code)
+        raise

@@ -55,8 +55,8 @@ class Survey:
     def _run_rules(self, path: Path, rules: Sequence[Rule]) -> Checked:
         project = self.project
         project.reads.clear()
-        project.try_module(path)
-        heap.spare()
+        with heap.spared():
+            project.try_module(path)
         found: list[Finding] = []
         errors: list[FileError] = []
         for rule in rules:
@@ -68,7 +68,6 @@ class Survey:
                 errors.append(error)
         found = [finding for finding in found if not is_silenced(project, finding)]
         project.release(keep=[edited for f in found if f.fix for edited in f.fix.edits])
-        heap.sweep()
         return Checked(path, found, errors[0] if errors else None, frozenset(project.reads))
 
     def _triggered(self, text: str) -> list[Rule]:

@@ -86,7 +86,9 @@ def evaluate(run: Run, frame: Frame, node: ast.Call) -> Values:
         return _call(run, frame, node, run.evaluate(frame, func))
     if isinstance(func.value, ast.Call) and last_name(func.value.func) == "super":
         return _call(run, frame, node, _inherited(run, frame, func.attr))
-    owners = tuple(owner for owner in run.evaluate(frame, func.value) if owner != NONE)
+    owners = run.evaluate(frame, func.value)
+    if NONE in owners:
+        owners = tuple(owner for owner in owners if owner != NONE)
     if not any(_has_model(owner, func.attr) for owner in owners):
         return _call(run, frame, node, objects.attribute(run, frame, func, owners, func.attr))
     call = Call(frame, node, _arguments(run, frame, node, None))
@@ -99,14 +101,15 @@ def evaluate(run: Run, frame: Frame, node: ast.Call) -> Values:
 
 
 def invoke(run: Run, call: Call, callees: Values) -> Values:
-    return union(*(_invoke(run, call, callee) for callee in callees if callee != NONE)) or unknown()
+    return union(*[_invoke(run, call, callee) for callee in callees if callee != NONE]) or unknown()
 
 
 def _call(run: Run, frame: Frame, node: ast.Call, callees: Values) -> Values:
     """Call with each argument that holds a piece watched for what the callee writes to it."""
-    is_library = all(isinstance(callee, Library) for callee in callees)
+    if {*map(type, callees)} <= {Library}:
+        return invoke(run, Call(frame, node, _arguments(run, frame, node, None)), callees)
     opened: list[writes.Write] = []
-    call = Call(frame, node, _arguments(run, frame, node, None if is_library else opened))
+    call = Call(frame, node, _arguments(run, frame, node, opened))
     depth = len(run.open_arguments)
     run.open_arguments += opened
     result = invoke(run, call, callees)
@@ -121,17 +124,9 @@ def _call(run: Run, frame: Frame, node: ast.Call, callees: Values) -> Values:
 def _arguments(
     run: Run, frame: Frame, node: ast.Call, opened: list[writes.Write] | None
 ) -> Arguments:
-    def value_of(argument: ast.expr) -> Values:
-        values = run.evaluate(frame, argument)
-        if opened is None or not (argument in run.context.watched or run.memory.matters(values)):
-            return values
-        write = writes.open_argument(run, frame, argument, values)
-        opened.append(write)
-        return transform(values, lambda data: data._replace(sees=data.sees | {write}))
-
     arguments = Arguments()
     for argument in node.args:
-        values = value_of(argument)
+        values = _argument(run, frame, argument, opened)
         if isinstance(argument, ast.Starred):
             items = containers.iterate(run, frame, values, argument.value)
         elif arguments.spread:
@@ -145,13 +140,22 @@ def _arguments(
             arguments.positional += items.head
             arguments.spread = containers.anywhere(items._replace(head=()))
     for keyword in node.keywords:
-        values = value_of(keyword.value)
+        values = _argument(run, frame, keyword.value, opened)
         if keyword.arg:
             arguments.keywords[keyword.arg] = values
         else:
             held = (containers.anywhere(v) if isinstance(v, Items) else (v,) for v in values)
             arguments.spread = union(arguments.spread, *held)
     return arguments
+
+
+def _argument(run: Run, frame: Frame, node: ast.expr, opened: list[writes.Write] | None) -> Values:
+    values = run.evaluate(frame, node)
+    if opened is None or not (node in run.context.watched or run.memory.matters(values)):
+        return values
+    write = writes.open_argument(run, frame, node, values)
+    opened.append(write)
+    return transform(values, lambda data: data._replace(sees=data.sees | {write}))
 
 
 def _invoke(run: Run, call: Call, callee: Value) -> Values:

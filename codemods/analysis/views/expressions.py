@@ -29,9 +29,8 @@ if TYPE_CHECKING:
 
 
 def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
+    """Anything but a name, which the run reads itself."""
     # The commonest stand apart, because each class pattern that is tried costs a call.
-    if type(node) is ast.Name:
-        return run.read(frame, node.id)
     if type(node) is ast.Attribute:
         return objects.attribute(run, frame, node, run.evaluate(frame, node.value), node.attr)
     if type(node) is ast.Call:

@@ -7,7 +7,9 @@ import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
 
+from codemods.analysis.module import Module
 from codemods.analysis.scopes import Function, children
 from codemods.analysis.views import operations
 from codemods.analysis.views.state import Frame
@@ -24,7 +26,9 @@ _STATISTIC = re.compile(r"\w*(?:mean|std)s?", re.IGNORECASE)
 
 def declared(annotation: ast.expr | None) -> Values:
     """The value of a parameter of which only the annotation is known."""
-    text = ast.unparse(annotation).strip("'") if annotation else ""
+    if annotation is None:
+        return (Data(Storage(shared=True, given=True)),)
+    text = ast.unparse(annotation).strip("'")
     if optional := _OPTIONAL.fullmatch(text):
         text = "".join(filter(None, optional.groups()))
     if text in ("int", "float", "bool"):
@@ -43,7 +47,7 @@ def kind_by_use(frame: Frame, node: ast.expr) -> Kind:
     """What the other uses of a variable, between two assignments, say of its type."""
     if not isinstance(node, ast.Name) or frame.function is None:
         return Kind.UNKNOWN
-    uses = _uses(frame.module.source.lines, frame.function, node.id)
+    uses = _uses(frame.module, frame.function, node.id)
     if any(_callee(parent) in ("isinstance", "is_tensor", "type") for _, parent in uses):
         return Kind.UNKNOWN  # The function takes more than one type.
     stores = [
@@ -71,9 +75,10 @@ def last_name(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _uses(text: list[str], function: Function, name: str) -> list[tuple[ast.Name, ast.AST]]:
+@lru_cache(maxsize=16)  # Each turn of a loop asks again.
+def _uses(module: Module, function: Function, name: str) -> list[tuple[ast.Name, ast.AST]]:
     """Each use of a name, with its parent. Only nodes on lines that hold the name are visited."""
-    numbers = range(function.lineno, (function.end_lineno or 0) + 1)
+    text, numbers = module.source.lines, range(function.lineno, (function.end_lineno or 0) + 1)
     lines = [n for n in numbers if name in text[n - 1] and name in _WORD.findall(text[n - 1])]
     found: list[tuple[ast.Name, ast.AST]] = []
     stack: list[ast.AST] = [function]

@@ -165,5 +165,5 @@ class Memory:
     def _observe(self, write: Write, data: Data) -> None:
         if write in data.sees:
             write.reread |= write in data.rereads
-        elif write.time not in data.spared and any(map(data.overlaps, write.targets)):
-            write.seen = True
+        elif not write.seen and write.time not in data.spared:
+            write.seen = any(map(data.overlaps, write.targets))

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 
 def attribute(run: Run, frame: Frame, node: ast.expr, owners: Values, name: str) -> Values:
+    if len(owners) == 1 and type(owners[0]) is Library:  # As in `torch.nn.Linear`.
+        return (extended(owners[0], name),)
     found = [_attribute(run, frame, node, owner, name) for owner in owners if owner != NONE]
     return union(*found) or unknown()
 

@@ -25,7 +25,8 @@ class Nesting(NamedTuple):
 
 
 class Outline:
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, lines: list[str]) -> None:
+        self._lines = lines
         self.names = bindings(tree.body)
         self.functions: dict[Function, Nesting] = {}
         self._collect(tree.body, Nesting(None, None))
@@ -47,7 +48,8 @@ class Outline:
                 self._collect(statement.body, Nesting(statement, nesting.outer))
             elif isinstance(statement, Function):
                 self.functions[statement] = nesting
-                self._collect(statement.body, Nesting(None, statement))
+                if "def" in "".join(self._lines[statement.lineno : statement.end_lineno]):
+                    self._collect(statement.body, Nesting(None, statement))
 
 
 _outlines: WeakKeyDictionary[Module, Outline] = WeakKeyDictionary()
@@ -55,7 +57,7 @@ _outlines: WeakKeyDictionary[Module, Outline] = WeakKeyDictionary()
 
 def outline(module: Module) -> Outline:
     if module not in _outlines:
-        _outlines[module] = Outline(module.tree)
+        _outlines[module] = Outline(module.tree, module.source.lines)
     return _outlines[module]
 
 
@@ -65,7 +67,7 @@ def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
     while stack:
         statement = stack.pop()
         yield statement
-        if isinstance(statement, _COMPOUND):
+        if type(statement) in _COMPOUND:
             arms = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
             blocks = [getattr(statement, "body", []), *(arm.body for arm in arms)]
             blocks += [getattr(statement, "orelse", []), getattr(statement, "finalbody", [])]
@@ -73,7 +75,7 @@ def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
                 stack += reversed(block)
 
 
-_COMPOUND = ast.If | ast.For | ast.While | ast.With | ast.Try | ast.Match
+_COMPOUND = {ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Match}
 
 
 def bindings(body: list[ast.stmt]) -> dict[str, list[ast.stmt]]:

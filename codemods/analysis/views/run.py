@@ -24,7 +24,7 @@ class TooLongError(Exception):
     """The run met more code than it may follow."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Context:
     """What the runs for one file share."""
 
@@ -76,14 +76,14 @@ class Run:
         self.line = 0
 
     def evaluate(self, frame: Frame, node: ast.expr) -> Values:
-        values = expressions.evaluate(self, frame, node)
-        self.spend(len(values))
-        return values
-
-    def spend(self, steps: int) -> None:
-        self.steps += steps
+        if type(node) is ast.Name:  # Half of all expressions.
+            values = self.state.variables.get((frame, node.id)) or self.read(frame, node.id)
+        else:
+            values = expressions.evaluate(self, frame, node)
+        self.steps += len(values)
         if self.steps > 2 * MAX_STEPS:
             raise TooLongError
+        return values
 
     def execute(self, frame: Frame, body: list[ast.stmt]) -> None:
         statements.execute(self, frame, body)
@@ -112,10 +112,11 @@ class Run:
         return None if variable is None else self.state.variables[variable]
 
     def read(self, frame: Frame, name: str) -> Values:
-        values = self.state.variables.get((frame, name)) or self.local(frame, name)
+        values = self.local(frame, name)
         if values is None:
             values = self.symbols.named(frame.module, name)
-            self.memory.keep(data_in(values))
+            if held := data_in(values):
+                self.memory.keep(held)
         return values
 
     @contextmanager

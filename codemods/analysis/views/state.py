@@ -6,6 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from codemods.analysis.views.values import (
@@ -25,9 +26,11 @@ if TYPE_CHECKING:
     from codemods.analysis.scopes import Function
     from codemods.analysis.views.writes import Write
 
-T = TypeVar("T")
+T = TypeVar("T", "Write", "Saved", int)
 #: What has been done to each storage.
 Events: TypeAlias = dict[Storage, frozenset[T]]
+#: The times of some of those events.
+_Times: TypeAlias = dict[Storage, set[int]]
 
 
 @dataclass(eq=False)
@@ -72,8 +75,10 @@ class Saved(NamedTuple):
     time: int
 
 
-@dataclass
+@dataclass(eq=False)
 class State:
+    """What holds at one point of one path."""
+
     variables: dict[Variable, Values] = field(default_factory=dict)
     written: Events[Write] = field(default_factory=dict)
     saved: Events[Saved] = field(default_factory=dict)
@@ -84,8 +89,8 @@ class State:
     alive: bool = True
 
     def copy(self) -> State:
-        written, saved, divided = dict(self.written), dict(self.saved), dict(self.divided)
-        return State(dict(self.variables), written, saved, divided, self.grad_on, self.alive)
+        written, saved, divided = self.written.copy(), self.saved.copy(), self.divided.copy()
+        return State(self.variables.copy(), written, saved, divided, self.grad_on, self.alive)
 
 
 def join(first: State, others: Iterable[State]) -> State:
@@ -100,43 +105,36 @@ def join(first: State, others: Iterable[State]) -> State:
 
 def _absorb(state: State, other: State) -> None:
     ours, theirs = state.variables, other.variables
-    changed = [variable for variable, values in theirs.items() if ours.get(variable) is not values]
-    if changed or len(ours) != len(theirs):
-        only_ours, only_theirs = _surplus(state, other), _surplus(other, state)
-        for variable in (*changed, *(ours.keys() - theirs.keys())):
-            one, two = ours.get(variable, ()), theirs.get(variable, ())
-            if one != two:
-                ours[variable] = union(_spare(one, two, only_theirs), _spare(two, one, only_ours))
-    _merge(state.written, other.written)
-    _merge(state.saved, other.saved)
-    _merge(state.divided, other.divided)
+    only_ours: _Times = defaultdict(set)
+    only_theirs: _Times = defaultdict(set)
+    _merge(state.written, other.written, only_ours, only_theirs)
+    _merge(state.saved, other.saved, only_ours, only_theirs)
+    _merge(state.divided, other.divided, only_ours, only_theirs)
     state.grad_on |= other.grad_on
+    if ours == theirs:
+        return
+    changed = [variable for variable, values in theirs.items() if ours.get(variable) is not values]
+    if only_theirs:
+        changed += filterfalse(theirs.__contains__, ours)
+    for variable in changed:
+        one, two = ours.get(variable, ()), theirs.get(variable, ())
+        if one != two:
+            ours[variable] = union(_spare(one, two, only_theirs), _spare(two, one, only_ours))
 
 
-def _merge(ours: Events[T], theirs: Events[T]) -> None:
-    for storage, events in theirs.items():
-        if ours.get(storage) is not events:
-            ours[storage] = events.union(ours.get(storage, ()))
+def _merge(ours: Events[T], theirs: Events[T], only_ours: _Times, only_theirs: _Times) -> None:
+    """Add their events to ours, and note those that only one side had."""
+    if ours == theirs:  # Most branches do nothing to memory.
+        return
+    for storage in dict(ours.items() ^ theirs.items()):
+        one, two = ours.get(storage, frozenset()), theirs.get(storage, frozenset())
+        for times, events in ((only_ours, one - two), (only_theirs, two - one)):
+            for event in events:
+                times[storage].add(event if isinstance(event, int) else event.time)
+        ours[storage] = one | two
 
 
-def _surplus(state: State, other: State) -> dict[Storage, set[int]]:
-    """The times of what one path did to each storage, and the other did not."""
-    times: dict[Storage, set[int]] = defaultdict(set)
-    for storage, write in _extra(state.written, other.written):
-        times[storage].add(write.time)
-    for storage, saved in _extra(state.saved, other.saved):
-        times[storage].add(saved.time)
-    for storage, time in _extra(state.divided, other.divided):
-        times[storage].add(time)
-    return times
-
-
-def _extra(ours: Events[T], theirs: Events[T]) -> list[tuple[Storage, T]]:
-    unlike = [storage for storage, events in ours.items() if theirs.get(storage) is not events]
-    return [(s, event) for s in unlike for event in ours[s].difference(theirs.get(s, ()))]
-
-
-def _spare(values: Values, rivals: Values, missed: dict[Storage, set[int]]) -> Values:
+def _spare(values: Values, rivals: Values, missed: _Times) -> Values:
     """Note on the values that only one path gives what only the other path did to their memory."""
 
     def note(data: Data) -> Data:
@@ -145,4 +143,4 @@ def _spare(values: Values, rivals: Values, missed: dict[Storage, set[int]]) -> V
 
     if not missed or missed.keys().isdisjoint([data.storage for data in data_in(values)]):
         return values
-    return tuple(v if v in rivals else transform((v,), note)[0] for v in values)
+    return tuple([v if v in rivals else transform((v,), note)[0] for v in values])

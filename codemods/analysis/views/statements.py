@@ -16,7 +16,7 @@ from codemods.analysis.views import (
     writes,
 )
 from codemods.analysis.views.hints import last_name
-from codemods.analysis.views.state import RESULT, Frame, State, join
+from codemods.analysis.views.state import RESULT, Frame, State, Variable, join
 from codemods.analysis.views.values import (
     OTHER,
     Class,
@@ -40,7 +40,7 @@ def execute(run: Run, frame: Frame, body: list[ast.stmt]) -> None:
         if frame.module is run.context.module:
             run.line = statement.lineno
         frame.began = now()
-        run.spend(len(run.state.variables) // 16)  # What a branch costs grows with the variables.
+        run.steps += len(run.state.variables) // 16  # What a branch costs grows with the variables.
         _statement(run, frame, statement)
 
 
@@ -118,11 +118,12 @@ def _assigned(run: Run, frame: Frame, targets: list[ast.expr], value: ast.expr) 
 def assign(run: Run, frame: Frame, target: ast.expr, values: Values, source: ast.expr) -> None:
     """Bind ``values``, which the expression ``source`` gave, to any kind of target."""
     match target:
-        case ast.Name(name):
-            variable = run.variable(frame, name) if name in frame.foreign else None
-            if name in frame.foreign:
+        case ast.Name():
+            variable: Variable = frame, target.id
+            if target.id in frame.foreign:
+                variable = run.variable(frame, target.id) or variable
                 run.memory.keep(values)
-            run.state.variables[variable or (frame, name)] = run.memory.bounded(values)
+            run.state.variables[variable] = run.memory.bounded(values)
         case ast.Tuple(elements) | ast.List(elements):
             parts = containers.unpack(run, frame, values, source, elements)
             sources = source.elts if isinstance(source, ast.Tuple) else []

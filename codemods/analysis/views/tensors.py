@@ -69,16 +69,19 @@ def compute(
     grad: Grad = Grad.NO,
 ) -> Values:
     """An operation that gives new memory, of at least this ``kind`` and ``grad``."""
-    memory, operands = run.memory, data_in((*first, *others))
+    memory, values = run.memory, first + others
+    operands, given = data_in(values), False
     tracked = run.state.grad_on and operation not in operations.UNDIFFERENTIABLE
-    memory.use((*first, *others), tracked=tracked)
-    kind = max([kind, *(data.kind for data in operands)])
-    tracked = tracked and kind is not Kind.NUMPY
-    sources = _not_scalars(operands) if operation in _TAKE_NUMBERS else operands
-    result = new(kind, max([grad, *map(memory.grad, sources)]) if tracked else Grad.NO)
-    result.storage.given = operation != "call" and any(data.storage.given for data in operands)
+    memory.use(values, tracked=tracked)
+    for data in operands:
+        kind, given = max(kind, data.kind), given or data.storage.given
+    storage = Storage(given=given and operation != "call")
     if operation in operations.COMPARISONS:
-        return (result._replace(dtype="bool"),)
+        return (Data(storage, kind, Grad.NO, dtype="bool"),)
+    if not tracked or kind is Kind.NUMPY:
+        return (Data(storage, kind, Grad.NO),)
+    sources = _not_scalars(operands) if operation in _TAKE_NUMBERS else operands
+    result = Data(storage, kind, max([grad, *map(memory.grad, sources)]))
     if result.grad is not Grad.NO:
         memory.save_operands(operation, data_in(first), data_in(others))
         if operation in operations.SAVES_RESULT:
@@ -206,10 +209,9 @@ def attribute(run: Run, frame: Frame, data: Data, node: ast.expr, name: str) -> 
         return (view(run, frame, data._replace(kind=max(data.kind, Kind.ARRAY)), node, name),)
     if data.kind is Kind.TENSOR and name not in ("values", "_base"):
         return unknown()
-    member = Data(data.storage, grad=data.grad, route=(*data.route, name), sees=data.sees)
-    if name in PARAMETERS:
-        return (member._replace(kind=Kind.TENSOR, leaf=True),)
-    return (member._replace(leaf=is_parameter_name(name)),)
+    kind, leaf = Kind.TENSOR if name in PARAMETERS else Kind.UNKNOWN, is_parameter_name(name)
+    route = (*data.route, name)
+    return (Data(data.storage, kind, data.grad, leaf=leaf, route=route, sees=data.sees),)
 
 
 def unlinked(data: Data, link: Link) -> Data:

@@ -50,7 +50,7 @@ def result(run: Run, call: Call, receivers: Values) -> Values:
     (data,) = data_in(tensors.compute(run, "call", values, grad=grad))
     if not run.constructs:
         _note_submodule(run, call, data)
-    return (data._replace(kind=Kind.UNKNOWN),)
+    return (Data(data.storage, Kind.UNKNOWN, data.grad),)
 
 
 def _note_submodule(run: Run, call: Call, result: Data) -> None:

@@ -69,6 +69,8 @@ class Site(NamedTuple):
 
 @dataclass(eq=False)
 class Storage:
+    """A block of memory, which views share."""
+
     #: Whether code that we do not follow can reach it.
     shared: bool = False
     #: Whether its type and gradient follow from the arguments of the function that was run.
@@ -260,8 +262,10 @@ Value: TypeAlias = (
 Values: TypeAlias = tuple[Value, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Arguments:
+    """What a call hands over."""
+
     positional: list[Values] = field(default_factory=list)
     keywords: dict[str, Values] = field(default_factory=dict)
     #: What ``*`` and ``**`` supply in unknown places.
@@ -283,7 +287,7 @@ def unknown(*, shared: bool = True) -> Values:
 
 def union(*groups: Iterable[Value]) -> Values:
     """The distinct values of all groups. States of one container merge, which bounds growth."""
-    values = (*groups[0],) if len(groups) == 1 else tuple(itertools.chain(*groups))
+    values = tuple(groups[0]) if len(groups) == 1 else tuple(itertools.chain(*groups))
     if len(values) < 2:
         return values
     found: dict[object, Value] = {}
