@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-from codemods import config, discovery, engine, runner, survey
+from codemods import config, discovery, runner, survey
 from codemods.outcome import Mode, Outcome
 from codemods.report import reference, text
 from codemods.rules import all_rules
@@ -185,7 +185,7 @@ def _run(
         found = discovery.discover(map(Path, paths), overrides)
         with _progress(sum(len(p.targets) for p, _ in found.projects)) as advance:
             outcome = runner.run(
-                found, mode, engine.Pace(jobs or survey.available_cores(), advance)
+                found, mode, survey.Pace(jobs or survey.available_cores(), advance)
             )
     if mode == "diff":
         _print_patch(outcome)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from codemods.analysis.module import Module
@@ -21,8 +21,7 @@ FALLBACK = "APEX002"
 Trigger: TypeAlias = str | Callable[[str], bool]
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """What the user asked for, as far as rules need to know."""
 
     device_type: str = "cuda"
@@ -34,8 +33,7 @@ class Options:
         return self.target_torch is None or self.target_torch >= (major, minor)
 
 
-@dataclass(frozen=True)
-class Fix:
+class Fix(NamedTuple):
     """Edits that apply together or not at all."""
 
     #: What was done, for the summary.
@@ -57,8 +55,7 @@ class Finding:
     fix: Fix | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     code: str
     name: str
     #: The user's page, in Markdown. Its first paragraph is the summary.

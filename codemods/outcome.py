@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
+from codemods.model import FileError, Finding
 from codemods.source import Cell, Source
 
 Mode: TypeAlias = Literal["check", "diff", "write"]
+
+
+@dataclass
+class Result:
+    """What became of one project."""
+
+    fixed: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    remaining: list[Finding] = field(default_factory=list)
+    errors: dict[Path, FileError] = field(default_factory=dict)
+    #: For each changed file, its source before and after.
+    changes: dict[Path, tuple[Source, Source]] = field(default_factory=dict)
+    #: The changed files, in the sets that must be written together or not at all.
+    groups: list[list[Path]] = field(default_factory=list)
 
 
 class Kind(IntEnum):

@@ -11,17 +11,18 @@ from codemods import discovery, engine, mentions, storage
 from codemods.analysis.project import Project
 from codemods.config import Settings
 from codemods.model import FALLBACK, MIGRATION, FileError, Finding
-from codemods.outcome import Change, Entry, Kind, Mode, Outcome
+from codemods.outcome import Change, Entry, Kind, Mode, Outcome, Result
 from codemods.source import Cell, Source
+from codemods.survey import Pace
 
 
 class _Run(NamedTuple):
     project: Project
     settings: Settings
-    result: engine.Result
+    result: Result
 
 
-def run(found: discovery.Discovery, mode: Mode, pace: engine.Pace) -> Outcome:
+def run(found: discovery.Discovery, mode: Mode, pace: Pace) -> Outcome:
     """Nothing is written before all is worked out, and then Ctrl-C waits for the last file."""
     runs: list[_Run] = []
     for project, settings in found.projects:
@@ -47,7 +48,7 @@ def run_on_stdin(
     for found, settings in discovery.discover([path], overrides).projects:
         project = found if name else Project(found.root, [path], lambda root: [])
         project.update(storage.decode(path, data))
-        runs.append(_analyse(project, settings, mode, engine.Pace()))
+        runs.append(_analyse(project, settings, mode, Pace()))
     return _outcome(runs, mode, [])
 
 
@@ -59,7 +60,7 @@ def _outcome(runs: Sequence[_Run], mode: Mode, errors: Sequence[FileError]) -> O
     return Outcome(mode, files, sorted(set(entries)), changes)
 
 
-def _analyse(project: Project, settings: Settings, mode: Mode, pace: engine.Pace) -> _Run:
+def _analyse(project: Project, settings: Settings, mode: Mode, pace: Pace) -> _Run:
     rules, options = settings.rules, settings.options
     if mode == "check":
         result = engine.check(project, rules, options, pace)
@@ -68,7 +69,7 @@ def _analyse(project: Project, settings: Settings, mode: Mode, pace: engine.Pace
     return _Run(project, settings, result)
 
 
-def _write(result: engine.Result) -> dict[Path, FileError]:
+def _write(result: Result) -> dict[Path, FileError]:
     """Write each group, and say why for every file that stays as it was."""
     unwritten = {}
     for group in result.groups:

@@ -22,6 +22,14 @@ FILES_PER_WORKER = 200
 _BATCH = 100
 
 
+class Pace(NamedTuple):
+    """How to get through the files. It has no bearing on the result."""
+
+    jobs: int = 1
+    #: Called once for each target.
+    advance: Callable[[], None] = lambda: None
+
+
 class Checked(NamedTuple):
     """What the rules say about one file."""
 
@@ -38,6 +46,13 @@ class Survey:
         #: Rules share triggers, and most files fail every first one.
         self._first_triggers = {rule.triggers[0] for rule in rules if rule.check and rule.triggers}
         self._has_untriggered = any(rule.check and not rule.triggers for rule in rules)
+
+    def targets(self, pace: Pace) -> dict[Path, Checked]:
+        checked = {}
+        for file in self.run(sorted(self.project.targets, key=str), pace.jobs):
+            checked[file.path] = file
+            pace.advance()
+        return checked
 
     def run(self, paths: Sequence[Path], jobs: int = 1) -> Iterator[Checked]:
         """Results in the order of ``paths``. A fix that a worker found comes without its edits."""

@@ -2,7 +2,6 @@
 
 import re
 import textwrap
-from dataclasses import replace
 
 from codemods import engine
 from codemods.analysis.project import Project
@@ -33,7 +32,7 @@ def findings(root, files, codes, **options):
     """What `check` reports, which must be the same with the triggers off."""
     texts, rules = _texts(files), _rules(codes)
     result = engine.check(_project(root, texts), rules, Options(**options))
-    untriggered = [replace(rule, triggers=()) for rule in rules]
+    untriggered = [rule._replace(triggers=()) for rule in rules]
     again = engine.check(_project(root, texts), untriggered, Options(**options))
     assert (result.errors, again.errors) == ({}, {})
     assert again.remaining == result.remaining

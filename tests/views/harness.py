@@ -4,7 +4,6 @@ import re
 import textwrap
 import warnings
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -35,7 +34,7 @@ def dedented(files):
 def check(root, files):
     """The findings, which must be the same with the triggers off."""
     result = engine.check(project(root, files), RULES, Options())
-    untriggered = [replace(rule, triggers=()) for rule in RULES]
+    untriggered = [rule._replace(triggers=()) for rule in RULES]
     again = engine.check(project(root, files), untriggered, Options())
     assert (result.errors, again.errors) == ({}, {})
     assert result.remaining == again.remaining

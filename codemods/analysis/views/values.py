@@ -278,6 +278,8 @@ class Arguments:
 
     @property
     def values(self) -> Values:
+        if len(self.positional) == 1 and not (self.keywords or self.spread):
+            return self.positional[0]
         return union(*self.positional, *self.keywords.values(), self.spread)
 
 
