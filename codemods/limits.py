@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import symtable
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 
@@ -20,6 +20,7 @@ MAX_DEPTH = 1000
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 _FRAMES_PER_LEVEL = 8
+_PLACED = (ast.expr, ast.stmt, ast.arg, ast.keyword)
 
 
 @contextmanager
@@ -41,9 +42,9 @@ def parse(text: str) -> ast.Module:
     return ast.parse(text)
 
 
-def line_past_depth(tree: ast.Module, text: str) -> int | None:
+def line_past_depth(tree: ast.Module, lines: Sequence[str]) -> int | None:
     """The line of a node that lies deeper than the limit, if there is one."""
-    starts = [0, *accumulate(map(len, text.encode(errors="replace").splitlines(keepends=True)))]
+    starts = [0, *accumulate(map(len, lines))]
     stack: list[tuple[ast.AST, int, int]] = [(tree, 0, 1)]
     while stack:
         node, depth, line = stack.pop()
@@ -52,11 +53,12 @@ def line_past_depth(tree: ast.Module, text: str) -> int | None:
         # `a or b or c` is flat here, but nests in libcst.
         depth += len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
         for child in ast.iter_child_nodes(node):
-            if not isinstance(child, ast.expr | ast.stmt):
+            if isinstance(child, _PLACED):
+                decorators = getattr(child, "decorator_list", None)
+                first = (decorators[0] if decorators else child).lineno
+                # A level takes at least one character, so short code needs no look inside.
+                if depth + starts[child.end_lineno or 0] - starts[first - 1] > MAX_DEPTH:
+                    stack.append((child, depth, child.lineno))
+            elif child._fields or depth > MAX_DEPTH:
                 stack.append((child, depth, line))
-                continue
-            # A level takes at least one character, so short code needs no look inside.
-            size = starts[child.end_lineno or 0] - starts[child.lineno - 1]
-            if depth + size > MAX_DEPTH or getattr(child, "decorator_list", None):
-                stack.append((child, depth, child.lineno))
     return None

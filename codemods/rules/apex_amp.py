@@ -31,12 +31,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.apex_parts import catalogue
 from codemods.analysis.module import Module
 from codemods.analysis.names import import_path, qualified, within
 from codemods.model import Finding, Options
 
 CODE = "APEX001"
-TRIGGERS = ("apex",)
+TRIGGERS = (catalogue.MENTION, "apex")
 MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project to replace it"
 
 

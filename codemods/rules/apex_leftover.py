@@ -21,7 +21,7 @@ from codemods.analysis.module import Module
 from codemods.model import Finding, Options
 
 CODE = "APEX005"
-TRIGGERS = (catalogue.may_import_part,)
+TRIGGERS = (catalogue.MENTION, catalogue.may_import_part)
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from codemods.analysis.apex_parts.plan import Plan
 
 CODE = "APEX004"
-TRIGGERS = (catalogue.may_import_part,)
+TRIGGERS = (catalogue.MENTION, catalogue.may_import_part)
 _CHANGED_MEANING = "APEX003"
 
 

@@ -32,11 +32,11 @@ from codemods.analysis.module import Module
 from codemods.analysis.native import flow
 from codemods.analysis.native.conditions import tests
 from codemods.analysis.native.flow import Loop, last_name
-from codemods.analysis.native.scalers import Scalers, is_optimizer
+from codemods.analysis.native.scalers import SCALER_TRIGGER, Scalers, is_optimizer
 from codemods.model import Finding, Options
 
 CODE = "AMP005"
-TRIGGERS = ("GradScaler",)
+TRIGGERS = (SCALER_TRIGGER, "GradScaler")
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:

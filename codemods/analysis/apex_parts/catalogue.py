@@ -48,6 +48,8 @@ REFUSED_OPTIONS = {
 #: Options of an early FusedAdam, which is a different class.
 OLD_OPTIONS = {"FusedAdam": ("eps_inside_sqrt", "max_grad_norm")}
 #: The compiled extensions that scripts import, which are top-level modules.
+#: `apex` or `amp_C`, for the APEX rules to share. One literal in front keeps the search fast.
+MENTION = r"p(?:(?<=ap)ex|(?<=amp)_C)"
 EXTENSIONS = ("amp_C", "apex_C")
 
 _REMOVED = (
