@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from codemods import engine
 from codemods.analysis.project import Project
+from codemods.analysis.views import leads
 from codemods.model import Options
 from codemods.rules import all_rules
 
@@ -31,11 +32,16 @@ def dedented(files):
     return {name: textwrap.dedent(text).lstrip("\n") for name, text in files.items()}
 
 
+def every_line(text):
+    return tuple(match.start() for match in re.finditer(r"(?m)^.", text))
+
+
 def check(root, files):
-    """The findings, which must be the same with the triggers off."""
+    """The findings, which must be the same with the triggers off and a lead on every line."""
     result = engine.check(project(root, files), RULES, Options())
     untriggered = [rule._replace(triggers=()) for rule in RULES]
-    again = engine.check(project(root, files), untriggered, Options())
+    with mock.patch.object(leads, "find", every_line):
+        again = engine.check(project(root, files), untriggered, Options())
     assert (result.errors, again.errors) == ({}, {})
     assert result.remaining == again.remaining
     return result.remaining

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import OrderedDict, defaultdict
+from itertools import chain
 from typing import NamedTuple
 
 from codemods.analysis.module import Module
@@ -53,14 +54,20 @@ class Exploration:
         """Follow each lead, and go on to the callers wherever they may change the outcome."""
         queue = OrderedDict.fromkeys(roots.around(self.module, leads.find(self.module.source.text)))
         focus = self.context.focus
+        runs: dict[Root, list[Run]] = defaultdict(list)
         while queue:
             root, _ = queue.popitem(last=False)
-            summary = _summarise(*self._settle(self.module, root))
+            run, result = self._settle(self.module, root)
+            # An earlier run knew less, so the order of the leads would decide which fix is made.
+            runs[root] = [*filter(_has_fault, runs[root]), run]
+            summary = _summarise(run, result)
             if root is not None and root not in focus and any(summary):
                 focus.add(root)
                 callers = roots.callers(self.module, root)
                 queue.update(dict.fromkeys(callers))
                 self._callers.update(callers)
+        for run in chain.from_iterable(runs.values()):
+            self._record(run)
 
     def _confirm(self) -> None:
         """A fix must suit every caller, so run each function to be changed with none in mind."""
@@ -71,7 +78,7 @@ class Exploration:
         stale = {site[:2] for site in arguments}
         for key in dict.fromkeys(site[:2] for site in (*self.faults, *cuts)):
             if key in stale or key not in self._done:
-                self._settle(*key)
+                self._record(self._settle(*key)[0])
 
     def _settle(self, module: Module, root: Root) -> tuple[Run, Values]:
         """Run a function, and again for as long as a call that was not entered may matter."""
@@ -86,11 +93,13 @@ class Exploration:
             for write in run.writes:
                 write.seen |= not attempt  # By what is left unread.
         self._done.add((module, root))
+        return run, result
+
+    def _record(self, run: Run) -> None:
         for write in run.writes:
             self.writes[write.site.node].append(write)
         for cut in run.cuts:
             self.cuts[cut.site.node].append(cut)
-        return run, result
 
     def _doubtful(self, run: Run) -> list[Skipped]:
         """The calls that touch the memory of a fault, or may have made a piece that is written."""
@@ -132,14 +141,16 @@ class Exploration:
         return not self._untracked[site.function]
 
 
+def _has_fault(run: Run) -> bool:
+    return any(write.refused or write.spoiled for write in run.writes)
+
+
 def _needs_constructors(run: Run, module: Module, root: Root) -> bool:
     if root is None or outline(module).functions[root].cls is None:
         return False
     written = {data.storage for write in run.writes if write.tracked for data in write.targets}
     return (
-        run.curious
-        or any(write.refused or write.spoiled for write in run.writes)
-        or (not written.isdisjoint((*run.doubts, *run.memory.cuts)))
+        run.curious or _has_fault(run) or (not written.isdisjoint((*run.doubts, *run.memory.cuts)))
     )
 
 

@@ -17,6 +17,7 @@ from codemods.analysis.views.values import (
     Items,
     Kind,
     Link,
+    Origin,
     Proof,
     Storage,
     Value,
@@ -153,7 +154,10 @@ class Memory:
             for target in write.targets
         ):
             return []
-        return [cut for cut in piece.cuts if cut.proof is Proof.SHOWN and cut.time < write.ended]
+        # What an unread call gave, and is then worked on with gradients off, seldom has one.
+        has_gradient = self.grad(piece) is Grad.YES or piece.storage.given or piece.leaf
+        cuts = (cut for cut in piece.cuts if has_gradient or cut.origin is not Origin.NO_GRAD)
+        return [cut for cut in cuts if cut.proof is Proof.SHOWN and cut.time < write.ended]
 
     def _learns(self, operands: Iterable[Data]) -> bool:
         """Whether one may need a gradient. An operand of unknown type counts as a number."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from codemods.analysis.views import operations
 
@@ -17,7 +17,7 @@ _BINDING = re.compile(
     r"(?=(?P<targets>[\w, *()\[\]]+))(?P=targets)(?:: [\w.]+ *)?=(?!=))\s*(?P<value>.*)"
 )
 _COMPREHENSION = re.compile(r" for (\w[\w, ]*?) in (.*)")
-_NO_GRAD = re.compile(r"\n([ \t]*)with [^\n]*(?:no_grad|inference_mode|set_grad_enabled)\(")
+_NO_GRAD = re.compile(r"with [^\n]*(?:no_grad|inference_mode|set_grad_enabled)\(")
 _WITHOUT_GRAD = re.compile(r"@torch\.(?:no_grad|inference_mode)\(\)\s+def (\w+)")
 _PARAMETER = re.compile(r"[(,]\s*(\w+)(: *[^,=\n]*)?")
 _END_OF_HEADER = re.compile(r":\s*(?:#.*)?\n")
@@ -38,7 +38,8 @@ _NOT_A_TENSOR = re.compile(
 )
 _PLAIN = re.compile(r"[\d{]|\[\]|np\.|(?:default|Ordered)?[dD]ict\(")
 _TENSOR_CODE = re.compile(r"torch\.|F\.|self\.\w+\(|model\(|\[:,| [-+*/@] |\.(\w+)\(")
-_ALIASING = operations.VIEWS | operations.RESHAPES | operations.PASSES | operations.CASTS
+_TAKES_VIEW = operations.VIEWS | operations.RESHAPES
+_ALIASING = _TAKES_VIEW | operations.PASSES | operations.CASTS
 _TENSOR_METHODS = operations.TENSOR_METHODS | operations.ARRAY_METHODS | operations.CASTS
 _GIVES_TENSOR = (
     (_TENSOR_METHODS | operations.NEW_TENSOR | operations.WRITABLE_SPLITS)
@@ -63,6 +64,7 @@ class FunctionText:
         written = {name: at for name, at in written.items() if not _is_plain(body, name)}
         if not written:
             return
+        yield from self._spoiled_views(body, written)
         last = max(written.values())
         line_end = self.text.find("\n", last) % (len(self.text) + 1)
         for loop in _COMPREHENSION.finditer(self.text, last, line_end):
@@ -99,11 +101,10 @@ class FunctionText:
     def _follow(self, binding: re.Match[str], written: dict[str, int], write: int) -> Iterator[int]:
         """Note what the bound name may be an alias of."""
         value = binding["value"]
-        view = _VIEW.match(value)
         if value.startswith("map(") or _DISPLAY.fullmatch(value):
             written.update(dict.fromkeys(NAME.findall(value), write))
-        elif view and (view[1] or view[3] or "view") in _ALIASING:
-            written[view[2]] = write
+        elif base := _viewed(value):
+            written[base] = write
             if self._is_untracked(binding, write):
                 yield write
 
@@ -146,11 +147,29 @@ class FunctionText:
 
     def _is_untracked(self, binding: re.Match[str], write: int) -> bool:
         """Whether a binding lies in a ``no_grad`` block that has ended before the write."""
-        for block in _NO_GRAD.finditer(self.text, self.start, binding.start() + 1):
-            end = re.compile(rf"\n[ \t]{{0,{len(block[1])}}}[^\s#]").search(self.text, block.end())
-            if end and binding.start() < end.start() < write:
-                return True
-        return False
+        return any(start <= binding.start() < end < write for start, end in self._untracked_blocks)
+
+    def _spoiled_views(self, body: str, written: dict[str, int]) -> Iterator[int]:
+        """Views that outlive their ``no_grad`` block, where the view or its base is written."""
+        for start, end in self._untracked_blocks:
+            outside = body[: start - self.start] + body[end - self.start :]
+            for binding in _BINDING.finditer(self.text, start, end):
+                name, value = (binding["targets"] or "").strip(), binding["value"]
+                takes_view = "[" in value or not _TAKES_VIEW.isdisjoint(re.findall(r"\w+", value))
+                base = _viewed(value) if takes_view else None
+                is_written = base and (name in written or base.partition(".")[0] in written)
+                if is_written and name in NAME.findall(outside):
+                    yield binding.start("value")
+
+    @cached_property
+    def _untracked_blocks(self) -> list[tuple[int, int]]:
+        found = []
+        for block in _NO_GRAD.finditer(self.text, self.start, self.end):
+            line = self.text.rfind("\n", 0, block.start()) + 1
+            dedent = re.compile(rf"\n[ \t]{{0,{block.start() - line}}}[^\s#]")
+            end = dedent.search(self.text, block.end(), self.end)
+            found.append((block.start(), end.start() if end else self.end))
+        return found
 
     def _is_foreign(self, value: str, several: bool) -> bool:
         """Whether an expression starts with a call of something that another file may define."""
@@ -184,6 +203,12 @@ def is_simple_layer(text: str, name: str) -> bool:
     """Whether a variable or an attribute is one of torch's layers, and holds no others."""
     assigned = text.find(f"{name} = ")
     return assigned >= 0 and _SIMPLE_LAYER.match(text, assigned + len(f"{name} = ")) is not None
+
+
+def _viewed(value: str) -> str | None:
+    """What an expression may be a view of."""
+    view = _VIEW.match(value)
+    return view[2] if view and (view[1] or view[3] or "view") in _ALIASING else None
 
 
 def _is_plain(body: str, name: str) -> bool:
