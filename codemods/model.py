@@ -64,6 +64,8 @@ class Rule(NamedTuple):
     triggers: Sequence[Trigger] = ()
     #: None for a code that only appears among the notes of another rule's fix.
     check: Callable[[Module, Options], Iterable[Finding]] | None = None
+    #: A look at a sketch of the file, which is False only if ``check`` would find nothing.
+    screen: Callable[[Module], bool] | None = None
 
     @property
     def summary(self) -> str:

@@ -65,11 +65,27 @@ class Survey:
                 rules = self._triggered(self.project.source(path).text)
         except FileError as error:
             return Checked(path, error=error)
-        return self._run_rules(path, rules) if rules else Checked(path)
+        if not rules:
+            return Checked(path)
+        self.project.reads.clear()
+        if self._is_screened_out(path, rules):
+            self.project.release(keep=())
+            return Checked(path, reads=frozenset(self.project.reads))
+        return self._run_rules(path, rules)
+
+    def _is_screened_out(self, path: Path, rules: Sequence[Rule]) -> bool:
+        screens = {rule.screen for rule in rules}
+        if None in screens:
+            return False
+        try:
+            with heap.spared():
+                sketch = self.project.sketches.module(path)
+            return not any(screen(sketch) for screen in filter(None, screens))
+        except Exception:
+            return False  # The rules will meet the same error, and say where.
 
     def _run_rules(self, path: Path, rules: Sequence[Rule]) -> Checked:
         project = self.project
-        project.reads.clear()
         with heap.spared():
             project.try_module(path)
         found: list[Finding] = []

@@ -19,11 +19,11 @@ NodeT = TypeVar("NodeT", bound=ast.AST)
 
 
 class Module:
-    def __init__(self, source: Source, project: Project) -> None:
+    def __init__(self, source: Source, project: Project, tree: ast.Module | None = None) -> None:
         self.source = source
         self.path = source.path
         self.project = project
-        self.tree = source.parse()
+        self.tree = tree or source.parse()
 
     @cached_property
     def index(self) -> Index:

@@ -83,11 +83,19 @@ class Project:
         if path in self._failures:
             raise self._failures[path].with_traceback(None)
         try:
-            module = self._modules[path] = Module(self.source(path), self)
+            module = self._modules[path] = self._new_module(self.source(path))
         except FileError as error:
             self._failures[path] = error
             raise
         return module
+
+    def _new_module(self, source: Source) -> Module:
+        return Module(source, self)
+
+    @cached_property
+    def sketches(self) -> Project:
+        """The same files, parsed as in ``sketch``. These modules have no index and take no edit."""
+        return _Sketches(self)
 
     def try_module(self, path: Path) -> Module | None:
         try:
@@ -107,12 +115,16 @@ class Project:
     def forget_modules(self) -> None:
         for modules in (self._modules, self._recent, self._kept):
             modules.clear()
+        if sketches := vars(self).pop("sketches", None):
+            sketches.forget_modules()
 
     def release(self, keep: Iterable[Path]) -> None:
         """Free all but the latest modules. Those in ``keep`` stay until the next update."""
         self._kept.update({path: self._modules[path] for path in keep if path in self._modules})
         for path in list(self._recent)[:-_RECENT_MODULES]:
             del self._recent[path]
+        if sketches := vars(self).get("sketches"):
+            sketches.release(keep=())
 
     def search(self, pattern: str, under: Path | None = None) -> Iterator[Path]:
         """The readable files whose text matches a regular expression."""
@@ -169,6 +181,18 @@ class Project:
             return path
         real, root = Path(os.path.realpath(path)), os.path.realpath(self.root)
         return self.root / real.relative_to(root) if real.is_relative_to(root) else path
+
+
+class _Sketches(Project):
+    def __init__(self, whole: Project) -> None:
+        super().__init__(whole.root, whole.targets, whole._walk)
+        self.reads, self._sources, self._imports = whole.reads, whole._sources, whole._imports
+        self._import_paths = whole._import_paths
+
+    def _new_module(self, source: Source) -> Module:
+        from codemods.analysis import sketch
+
+        return Module(source, self, sketch.parse(source))
 
 
 def module_at(folder: Path, parts: list[str]) -> Path | None:

@@ -22,6 +22,7 @@ def all_rules() -> dict[str, Rule]:
                 doc=(module.__doc__ or "").strip(),
                 triggers=getattr(module, "TRIGGERS", ()),
                 check=getattr(module, "check", None),
+                screen=getattr(module, "SCREEN", None),
             )
         )
     return {rule.code: rule for rule in sorted(rules, key=lambda rule: rule.code)}

@@ -23,6 +23,7 @@ from codemods.model import Finding, Options
 
 CODE = "VIEW004"
 TRIGGERS = (views.has_leads,)
+SCREEN = views.may_have_faults
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:

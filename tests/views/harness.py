@@ -37,9 +37,9 @@ def every_line(text):
 
 
 def check(root, files):
-    """The findings, which must be the same with the triggers off and a lead on every line."""
+    """The findings, which must be the same with no trigger or screen and a lead on every line."""
     result = engine.check(project(root, files), RULES, Options())
-    untriggered = [rule._replace(triggers=()) for rule in RULES]
+    untriggered = [rule._replace(triggers=(), screen=None) for rule in RULES]
     with mock.patch.object(leads, "find", every_line):
         again = engine.check(project(root, files), untriggered, Options())
     assert (result.errors, again.errors) == ({}, {})

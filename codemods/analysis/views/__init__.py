@@ -47,6 +47,13 @@ def has_leads(text: str) -> bool:
     return bool(leads.find(text))
 
 
+def may_have_faults(sketch: Module) -> bool:
+    """The screen of the view rules."""
+    from codemods.analysis.views.exploration import Exploration
+
+    return Exploration(sketch).met_a_fault()
+
+
 def findings(module: Module, fault: Fault, code: str) -> Iterator[Finding]:
     if module not in _known:
         _known[module] = _verdicts(module) if has_leads(module.source.text) else []
@@ -60,6 +67,7 @@ def _verdicts(module: Module) -> list[Verdict]:
     from codemods.analysis.views.exploration import Exploration
 
     found = Exploration(module)
+    found.confirm()
     if not found.faults:
         return []
     from codemods.analysis.views.verdicts import Verdicts

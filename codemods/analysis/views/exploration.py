@@ -46,9 +46,12 @@ class Exploration:
         self._done: set[tuple[Module, Root]] = set()
         self._callers: set[Root] = set()
         self._untracked: dict[Root, bool] = {}
+        #: The writes to report, once ``confirm`` has run.
+        self.faults: list[Site] = []
         self._explore()
-        self.faults = [ws[0].site for ws in self.writes.values() if any(map(self._counts, ws))]
-        self._confirm()
+
+    def met_a_fault(self) -> bool:
+        return any(map(self._is_fault, chain.from_iterable(self.writes.values())))
 
     def _explore(self) -> None:
         """Follow each lead, and go on to the callers wherever they may change the outcome."""
@@ -69,8 +72,9 @@ class Exploration:
         for run in chain.from_iterable(runs.values()):
             self._record(run)
 
-    def _confirm(self) -> None:
+    def confirm(self) -> None:
         """A fix must suit every caller, so run each function to be changed with none in mind."""
+        self.faults = [ws[0].site for ws in self.writes.values() if any(map(self._counts, ws))]
         writes = [write for site in self.faults for write in self.writes[site.node]]
         arguments = [write.site for write in writes if not write.steps]
         self.context.watched.update(site.node for site in arguments)
@@ -131,9 +135,12 @@ class Exploration:
         module = callee.module if isinstance(callee, Closure) else callee.cls.module
         return module is not self.module and leads.makes_pieces(module.source.text)
 
+    def _is_fault(self, write: Write) -> bool:
+        return write.site.module is self.module and bool(write.refused or write.spoiled)
+
     def _counts(self, write: Write) -> bool:
-        site: Site = write.site
-        if site.module is not self.module or not (write.refused or write.spoiled):
+        site = write.site
+        if not self._is_fault(write):
             return False
         if site.function not in self._untracked:
             is_off = roots.runs_without_gradients(self.context, site.function)

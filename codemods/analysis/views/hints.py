@@ -81,7 +81,7 @@ def _uses(module: Module, function: Function, name: str) -> list[tuple[ast.Name,
     text, numbers = module.source.lines, range(function.lineno, (function.end_lineno or 0) + 1)
     lines = [n for n in numbers if name in text[n - 1] and name in _WORD.findall(text[n - 1])]
     found: list[tuple[ast.Name, ast.AST]] = []
-    stack: list[ast.AST] = [function]
+    stack: list[ast.AST] = [*function.body]
     while stack:
         parent = stack.pop()
         for child in children(parent):

@@ -7,6 +7,7 @@ parsing. Most files that reach the view rules have no finding, and are spared th
 from __future__ import annotations
 
 import ast
+import re
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,8 @@ from weakref import WeakKeyDictionary
 
 from codemods.analysis.module import Module
 from codemods.analysis.scopes import Function, bound_name
+
+_DEF = re.compile(r"def[\s\\]")
 
 
 class Nesting(NamedTuple):
@@ -48,7 +51,7 @@ class Outline:
                 self._collect(statement.body, Nesting(statement, nesting.outer))
             elif isinstance(statement, Function):
                 self.functions[statement] = nesting
-                if "def" in "".join(self._lines[statement.lineno : statement.end_lineno]):
+                if _DEF.search("".join(self._lines[statement.lineno : statement.end_lineno])):
                     self._collect(statement.body, Nesting(None, statement))
 
 
