@@ -7,12 +7,15 @@ import tokenize
 from functools import lru_cache
 
 from codemods.model import MIGRATION, Finding
-from codemods.source import Source
+from codemods.source import Source, split_lines
 
 _NOQA = re.compile(r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s]*)*))?")
 
 
 def silences(source: Source, finding: Finding) -> bool:
+    # Telling comments from strings is slow, and most of these stand above, among the imports.
+    if finding.line > _last_mention(source.text):
+        return False
     for match in _NOQA.finditer(_comments(source.text).get(finding.line, "")):
         if match["codes"] is None:
             # Imports often carry a bare one for other linters. It must not stop a migration.
@@ -29,10 +32,15 @@ def _codes(words: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=8)
+def _last_mention(text: str) -> int:
+    """The last line that holds the word, or 0."""
+    before, word, _ = text.lower().rpartition("noqa")
+    return len(split_lines(before + word))
+
+
+@lru_cache(maxsize=8)
 def _comments(text: str) -> dict[int, str]:
     """The comment for each line. One that cannot hold a comment takes the next that can."""
-    if "noqa" not in text and "NOQA" not in text:
-        return {}
     lines = re.split(r"\r\n|\r|\n", text)
     comments: dict[int, str] = {}
     first = 1

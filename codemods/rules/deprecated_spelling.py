@@ -21,6 +21,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from codemods.analysis.exports import is_used_outside
 from codemods.analysis.imports import library_name
@@ -149,9 +150,13 @@ def _rewritten(
 def _class_is_tested(module: Module) -> bool:
     """The old class is a subclass of the new, so ``isinstance`` and a table by type would miss."""
     project = module.project
+    return any(_tests_class(project.source(path).text) for path in project.search("GradScaler"))
+
+
+@cache  # Each finding asks again, about the same few files.
+def _tests_class(text: str) -> bool:
     test = r"isinstance\(.*\s*.*GradScaler|(?<!Optional)\[[\w.]*GradScaler\] *="
-    texts = (project.source(path).text for path in project.search("GradScaler"))
-    return any("cuda" in t and re.search(test, t) for t in texts)
+    return "cuda" in text and re.search(test, text) is not None
 
 
 def _is_leftover(module: Module, alias: ast.alias) -> bool:

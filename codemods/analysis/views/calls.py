@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
 from codemods.analysis.views import (
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from codemods.analysis.views.run import Run
 
 _SAME_MODULE = ("to", "cuda", "cpu", "float", "half", "double", "bfloat16", "train", "eval")
+_MODELLED = (Data, Items, Plain, Layer)
 
 
 class Call(NamedTuple):
@@ -89,11 +91,11 @@ def evaluate(run: Run, frame: Frame, node: ast.Call) -> Values:
     owners = run.evaluate(frame, func.value)
     if NONE in owners:
         owners = tuple(owner for owner in owners if owner != NONE)
-    if not any(_has_model(owner, func.attr) for owner in owners):
+    if not any(map(_has_model, owners, repeat(func.attr))):
         return _call(run, frame, node, objects.attribute(run, frame, func, owners, func.attr))
     call = Call(frame, node, _arguments(run, frame, node, None))
-    data = tuple(owner for owner in owners if isinstance(owner, Data))
-    found = [_method(run, call, owner, func.attr) for owner in owners if owner not in data]
+    data = tuple([owner for owner in owners if type(owner) is Data])
+    found = [_method(run, call, owner, func.attr) for owner in owners if type(owner) is not Data]
     if data:
         result = library.method(run, call, func.value, data, func.attr)
         found.append(unread.result(run, call, data) if result is None else result)
@@ -263,7 +265,7 @@ def _has_model(owner: Value, name: str) -> bool:
     """Whether we model a method ourselves, and do not look for its definition."""
     if isinstance(owner, Instance):
         return name in _SAME_MODULE or name.startswith("register_")
-    return isinstance(owner, Data | Items | Plain | Layer)
+    return type(owner) in _MODELLED
 
 
 def _method(run: Run, call: Call, owner: Value, name: str) -> Values:

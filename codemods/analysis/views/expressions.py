@@ -27,6 +27,8 @@ from codemods.analysis.views.values import (
 if TYPE_CHECKING:
     from codemods.analysis.views.run import Run
 
+_CONSTANTS = {int: NUMBER, float: NUMBER, str: TEXT, bytes: TEXT, type(None): NONE}
+
 
 def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
     """Anything but a name, which the run reads itself."""
@@ -40,6 +42,8 @@ def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
     if type(node) is ast.Subscript:
         return _subscript(run, frame, node)
     match node:
+        case ast.Compare():
+            return _comparison(run, frame, node)
         case ast.BinOp(left, op, right):
             # In `a + f(a)`, the left operand shows what the call wrote.
             first = None if isinstance(left, ast.Name) else run.evaluate(frame, left)
@@ -50,7 +54,7 @@ def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
             return run.evaluate(frame, operand)
         case ast.UnaryOp(ast.USub(), operand):
             return tensors.arithmetic(run, "neg", run.evaluate(frame, operand), (NUMBER,))
-        case ast.UnaryOp() | ast.Compare():
+        case ast.UnaryOp():
             return _comparison(run, frame, node)
         case ast.BoolOp(_, operands):
             return union(*(run.evaluate(frame, operand) for operand in operands))
@@ -84,11 +88,7 @@ def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
 
 
 def _constant(value: object) -> Plain:
-    if isinstance(value, int | float):
-        return Plain(float, value) if isinstance(value, bool) else NUMBER
-    if isinstance(value, str | bytes):
-        return TEXT
-    return NONE if value is None else OTHER
+    return Plain(float, value) if type(value) is bool else _CONSTANTS.get(type(value), OTHER)
 
 
 def _children(run: Run, frame: Frame, node: ast.expr) -> Values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from codemods.analysis.views import operations
@@ -65,14 +66,16 @@ class Memory:
 
     def use(self, values: Iterable[Value], *, tracked: bool = True) -> None:
         """Read the values. ``tracked`` is False for a read that autograd takes no part in."""
-        state = self._run.state
-        for value in contents(values):
-            if type(value) is Closure and value.frame:
+        for value in values:
+            if type(value) is Data:
+                if value.storage in self._run.state.written:
+                    self.observe(value)
+                    if tracked:
+                        self.track(value)
+            elif type(value) is Items:
+                self.use(chain(*value.head, value.rest), tracked=tracked)
+            elif type(value) is Closure and value.frame:
                 self.keep(data_in(self.mentioned(value.frame, value.node)))
-            elif type(value) is Data and value.storage in state.written:
-                self.observe(value)
-                if tracked:
-                    self.track(value)
 
     def track(self, data: Data) -> None:
         """Let autograd look at a value, as it does even where only a view is taken."""

@@ -6,7 +6,8 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import compress, filterfalse
+from operator import is_not
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from codemods.analysis.views.values import (
@@ -113,13 +114,16 @@ def _absorb(state: State, other: State) -> None:
     state.grad_on |= other.grad_on
     if ours == theirs:
         return
-    changed = [variable for variable, values in theirs.items() if ours.get(variable) is not values]
+    changed = list(compress(theirs, map(is_not, map(ours.get, theirs), theirs.values())))
     if only_theirs:
         changed += filterfalse(theirs.__contains__, ours)
     for variable in changed:
         one, two = ours.get(variable, ()), theirs.get(variable, ())
-        if one != two:
-            ours[variable] = union(_spare(one, two, only_theirs), _spare(two, one, only_ours))
+        if one == two:
+            continue
+        if only_ours or only_theirs:
+            one, two = _spare(one, two, only_theirs), _spare(two, one, only_ours)
+        ours[variable] = union(one, two)
 
 
 def _merge(ours: Events[T], theirs: Events[T], only_ours: _Times, only_theirs: _Times) -> None:
