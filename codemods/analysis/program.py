@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -28,6 +28,8 @@ class Program:
         self._owners: dict[ast.AST, Module] = {}
         self._meanings: dict[ast.AST, list[names.Meaning]] = {}
         self._mentions: dict[str, list[Module]] = {}
+        self._readers = cache(self._index_readers)
+        self.attributes = cache(self._list_attributes)
         self.descendants = cache(self._list_descendants)
         self._families: dict[ast.ClassDef, list[ast.ClassDef]] = {}
 
@@ -112,14 +114,19 @@ class Program:
         """Every expression that reads the variable, function or class that a node binds."""
         name, module = bound_name(binding) or "", self.module(binding)
         is_global = module.scope(binding).owner(name) is module.index.top
-        found: list[ast.expr] = []
-        for other in self.mentioning(name) if is_global else [module]:
-            renamed = (a.asname for a in other.nodes(ast.alias) if a.name == name and a.asname)
-            for spelling in dict.fromkeys([name, *renamed]):
-                found += filter(is_load, other.named(spelling))
-        return [node for node in found if binding in self.definitions(node)]
+        modules = self.mentioning(name) if is_global else [module]
+        return [node for other in modules for node in self._readers(other, name).get(binding, ())]
 
-    def attributes(self, name: str) -> list[ast.Attribute]:
+    def _index_readers(self, module: Module, name: str) -> dict[ast.AST, list[ast.expr]]:
+        found: dict[ast.AST, list[ast.expr]] = defaultdict(list)
+        renamed = (a.asname for a in module.nodes(ast.alias) if a.name == name and a.asname)
+        for spelling in dict.fromkeys([name, *renamed]):
+            for node in filter(is_load, module.named(spelling)):
+                for binding in dict.fromkeys(self.definitions(node)):
+                    found[binding].append(node)
+        return found
+
+    def _list_attributes(self, name: str) -> Sequence[ast.Attribute]:
         found = (n for m in self.mentioning(f".{name}") for n in m.named(name))
         return [node for node in found if isinstance(node, ast.Attribute)]
 

@@ -44,6 +44,7 @@ class Gradients:
     def __init__(self, unit: Unit, units: Sequence[Unit], ops: Operations, switch: Switch) -> None:
         self.unit, self.units, self.ops, self.switch = unit, units, ops, switch
         self.calls, self.program = ops.calls, ops.program
+        self.all_steps = {step for other in units for step in other.steps}
 
     def plan(self, patch: Patch) -> Reads:
         reads = Reads(self._timeline([]))
@@ -87,7 +88,7 @@ class Gradients:
         states = timeline.before[statement]
         if not states & {*SCALED, Grads.MIXED, Grads.STALE}:
             return None
-        if any(call in unit.steps for unit in self.units for call in calls(statement)):
+        if not self.all_steps.isdisjoint(calls(statement)):
             return None
         if any(map(timeline.enters, calls(statement))):
             # The walk comes to the callee's statements by itself.

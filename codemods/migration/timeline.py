@@ -11,6 +11,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
+from functools import cache
 from typing import TypeAlias
 
 from codemods.analysis.calls import Calls
@@ -96,7 +97,9 @@ class Timeline:
         self._assumed: Mapping[str, bool] = {}
         self.routines = calls.above([*self.setups, *unit.steps, *(b.call for b in unit.backwards)])
         self._stepping = calls.above(unit.steps)
-        for assumed in switch.scenarios(self._branches(self.routines)):
+        self._training_in = cache(self._list_training)
+        self._branches = cache(self._list_branches)
+        for assumed in switch.scenarios([t for r in self.routines for t in self._branches(r)]):
             self._assumed = assumed
             self._run()
 
@@ -110,11 +113,8 @@ class Timeline:
         routine = program.routine(statement)
         loops = [outer for outer in program.ancestors(statement) if isinstance(outer, Loop)]
         start = position([statement, *loops][-1])
-        later = (s for s in flatten(routine.body) if position(s) >= start)
-        events = (
-            call for s in later if loops or not seen or s is not statement for call in calls_in(s)
-        )
-        if routine in seen or any(call in self.unit.steps or self.enters(call) for call in events):
+        later = (s for s in self._training_in(routine) if position(s) >= start)
+        if routine in seen or any(loops or not seen or s is not statement for s in later):
             return False
         if not isinstance(routine, Function):
             return True
@@ -122,9 +122,16 @@ class Timeline:
         is_seen = bool(callers) and not self.calls.is_handed_out(routine)
         return is_seen and all(self.is_over(caller, [*seen, routine]) for caller in callers)
 
-    def _branches(self, routines: Iterable[Routine]) -> list[ast.expr]:
+    def _list_training(self, routine: Routine) -> list[ast.stmt]:
+        return [
+            statement
+            for statement in flatten(routine.body)
+            if any(call in self.unit.steps or self.enters(call) for call in calls_in(statement))
+        ]
+
+    def _list_branches(self, routine: Routine) -> list[ast.expr]:
         """The tests that decide whether a backward pass, a step or a clearing happens."""
-        events = (call for routine in routines for call in calls_under(routine.body))
+        events = calls_under(routine.body)
         ours = (c for c in events if c in self.backwards or c in self.unit.steps or self._clears(c))
         return [branch.test for call in ours for branch, _ in conditions(self.program, call)]
 
@@ -179,7 +186,7 @@ class Timeline:
             outer, self._exits = self._exits, defaultdict(frozenset)
             self._stack.append(routine)
             settings, after = self._assumed, _NOTHING
-            for assumed in self.switch.scenarios(self._branches([routine]), of_call=routine):
+            for assumed in self.switch.scenarios(self._branches(routine), of_call=routine):
                 self._assumed = {**assumed, **settings}
                 after |= self._block(routine.body, states)
             self._assumed = settings
