@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -19,6 +21,13 @@ FALLBACK = "APEX002"
 
 #: A regular expression to search a file's text for, or a test of that text.
 Trigger: TypeAlias = str | Callable[[str], bool]
+
+
+@cache
+def as_test(trigger: Trigger) -> Callable[[str], object]:
+    if callable(trigger):
+        return trigger
+    return (lambda text: trigger in text) if trigger.isidentifier() else re.compile(trigger).search
 
 
 class Options(NamedTuple):

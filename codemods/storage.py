@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -76,6 +75,8 @@ def _scratch_files() -> Iterator[set[Path]]:
 @contextmanager
 def signals_held() -> Iterator[None]:
     """Make Ctrl-C, ``kill`` and a closed terminal wait for the end of the block."""
+    import signal
+
     received: list[int] = []
     try:
         with ExitStack() as handlers:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-import re
-import signal
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from codemods import heap, limits, noqa
+from codemods import analysis, heap, limits, noqa
 from codemods.analysis.project import Project
-from codemods.model import FileError, Finding, Fix, Options, Rule, Trigger, blamed_on
+from codemods.model import FileError, Finding, Fix, Options, Rule, Trigger, as_test, blamed_on
 
 # A worker costs about as much to start as this many files do to check.
 FILES_PER_WORKER = 200
@@ -102,13 +101,13 @@ class Survey:
         return Checked(path, found, errors[0] if errors else None, frozenset(project.reads))
 
     def _triggered(self, text: str) -> list[Rule]:
-        answers = {trigger: _test(trigger)(text) for trigger in self._first_triggers}
+        answers = {trigger: as_test(trigger)(text) for trigger in self._first_triggers}
         if not (self._has_untriggered or any(answers.values())):
             return []
 
         def holds(trigger: Trigger) -> object:
             if trigger not in answers:
-                answers[trigger] = _test(trigger)(text)
+                answers[trigger] = as_test(trigger)(text)
             return answers[trigger]
 
         return [rule for rule in self.rules if rule.check and all(map(holds, rule.triggers))]
@@ -118,10 +117,7 @@ class Survey:
         from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
         if multiprocessing.get_start_method() == "fork":
-            # A rule that searches the project would have each worker read every file.
-            for path in paths:
-                with suppress(FileError):
-                    self.project.source(path)
+            self._prepare(paths)
         done = 0
         try:
             pool = ProcessPoolExecutor(count, initializer=_start, initargs=(self, paths))
@@ -136,12 +132,13 @@ class Survey:
             # Some sandboxes allow no processes, and a worker may be killed for its memory.
             yield from map(self.file, paths[done:])
 
-
-@cache
-def _test(trigger: Trigger) -> Callable[[str], object]:
-    if callable(trigger):
-        return trigger
-    return (lambda text: trigger in text) if trigger.isalnum() else re.compile(trigger).search
+    def _prepare(self, paths: Sequence[Path]) -> None:
+        """Do once what each forked worker would do again: import the analysis, read every file."""
+        for part in pkgutil.walk_packages(analysis.__path__, f"{analysis.__name__}."):
+            importlib.import_module(part.name)
+        for path in paths:
+            with suppress(FileError):
+                self.project.source(path)
 
 
 def is_silenced(project: Project, finding: Finding) -> bool:
@@ -161,6 +158,7 @@ _paths: Sequence[Path]
 
 
 def _start(survey: Survey, paths: Sequence[Path]) -> None:
+    import signal
     import threading
 
     global _survey, _paths

@@ -50,8 +50,8 @@ def _is_looked_up(module: Module) -> bool:
         return True
     stem, project = re.escape(module.path.stem), module.project
     lookups = (rf"getattr\(\s*[\w.]*\b{stem}\s*,", rf"\.__dict__(?<=\b{stem}\.__dict__)")
-    texts = [project.source(path).text for path in project.search(stem)]
-    return any(re.search(lookup, text) for lookup in lookups for text in texts)
+    texts = (project.source(path).text for path in project.search(stem))
+    return any(re.search(lookup, text) for text in texts for lookup in lookups)
 
 
 def _imports(project: Project, path: Path, origin: Path, name: str) -> bool:

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import tee
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from codemods import storage
 from codemods.analysis.module import Module
-from codemods.model import FileError
+from codemods.model import FileError, as_test
 from codemods.source import Source
 
 # A file of one of these names, deep in a project, is not what `import torch` means.
 _LIBRARIES = sys.stdlib_module_names | {"amp_shim", "apex", "numpy", "torch"}
-# A parsed file takes about a hundred times the memory of its text.
-_RECENT_MODULES = 40
 
 
 class Project:
     """``targets`` are the files to report on and change. The rest of ``root`` is only read."""
+
+    # A parsed file takes about a hundred times the memory of its text.
+    _RECENT_MODULES = 40
 
     def __init__(
         self, root: Path, targets: Iterable[Path], walk: Callable[[Path], Iterable[Path]]
@@ -37,7 +38,7 @@ class Project:
         self._sources: dict[Path, Source] = {}
         #: The sources that differ from the disk.
         self._updates: dict[Path, Source] = {}
-        self._searches: dict[str, list[Path]] = {}
+        self._searches: dict[str, Iterator[Path]] = {}
         self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
         self._import_paths: dict[Path, list[Path]] = {}
@@ -121,17 +122,19 @@ class Project:
     def release(self, keep: Iterable[Path]) -> None:
         """Free all but the latest modules. Those in ``keep`` stay until the next update."""
         self._kept.update({path: self._modules[path] for path in keep if path in self._modules})
-        for path in list(self._recent)[:-_RECENT_MODULES]:
+        for path in list(self._recent)[: -self._RECENT_MODULES]:
             del self._recent[path]
         if sketches := vars(self).get("sketches"):
             sketches.release(keep=())
 
-    def search(self, pattern: str, under: Path | None = None) -> Iterator[Path]:
+    def search(self, pattern: str) -> Iterator[Path]:
         """The readable files whose text matches a regular expression."""
         if pattern not in self._searches:
-            search = re.compile(pattern).search
-            self._searches[pattern] = [s.path for s in self._all_sources if search(s.text)]
-        return (p for p in self._searches[pattern] if under is None or p.is_relative_to(under))
+            holds = as_test(pattern)
+            self._searches[pattern] = (s.path for s in self._all_sources if holds(s.text))
+        # Most callers stop at the first match. The next goes on from there.
+        self._searches[pattern], found = tee(self._searches[pattern])
+        return found
 
     @cached_property
     def _all_sources(self) -> list[Source]:
@@ -184,6 +187,8 @@ class Project:
 
 
 class _Sketches(Project):
+    _RECENT_MODULES = 100
+
     def __init__(self, whole: Project) -> None:
         super().__init__(whole.root, whole.targets, whole._walk)
         self.reads, self._sources, self._imports = whole.reads, whole._sources, whole._imports

@@ -37,7 +37,7 @@ from codemods.analysis.names import import_path, qualified, within
 from codemods.model import Finding, Options
 
 CODE = "APEX001"
-TRIGGERS = (catalogue.MENTION, "apex")
+TRIGGERS = (catalogue.MENTION, catalogue.may_import)
 MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project to replace it"
 
 

@@ -26,7 +26,7 @@ from codemods.model import Finding, Options
 
 CODE = "AMP007"
 # One literal in front keeps the search fast.
-TRIGGERS = (r"ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy\b)",)
+TRIGGERS = (r"""ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy\b)(?!["'])""",)
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:

@@ -12,6 +12,8 @@ USE = "model = amp.initialize(model)\n"
         f"import apex.amp as amp  # APEX001\n{USE}",
         "import apex\nmodel = apex.amp.initialize(model)  # APEX001\n",
         "from apex import *\nmodel = amp.initialize(model)  # APEX001\n",
+        f"import {'os, ' * 100}apex.amp as amp  # APEX001\n{USE}",
+        f"import os,\\\n{' ' * 300}apex\napex.amp.initialize(model)  # APEX001\n",
         f"from mxnet.contrib import amp\n{USE}",
         "import apex\nnorm = apex.normalization.FusedLayerNorm(4)\n",
     ],

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from codemods import discovery, engine, migration, survey
-from codemods.analysis import project as project_module
+from codemods.analysis.project import Project
 from codemods.edits import Insert, Remove, Replace
 from codemods.model import Finding, Fix, Options, Rule
 from codemods.source import Source
@@ -125,7 +125,7 @@ def test_a_later_round_checks_only_what_could_have_changed(folder):
 
 
 def test_modules_are_freed_but_pending_fixes_stay_valid(folder, monkeypatch):
-    monkeypatch.setattr(project_module, "_RECENT_MODULES", 1)
+    monkeypatch.setattr(Project, "_RECENT_MODULES", 1)
     modules, alive = [], []
 
     def watch(module, options):

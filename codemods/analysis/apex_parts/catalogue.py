@@ -47,9 +47,9 @@ REFUSED_OPTIONS = {
 }
 #: Options of an early FusedAdam, which is a different class.
 OLD_OPTIONS = {"FusedAdam": ("eps_inside_sqrt", "max_grad_norm")}
-#: The compiled extensions that scripts import, which are top-level modules.
 #: `apex` or `amp_C`, for the APEX rules to share. One literal in front keeps the search fast.
 MENTION = r"p(?:(?<=ap)ex|(?<=amp)_C)"
+#: The compiled extensions that scripts import, which are top-level modules.
 EXTENSIONS = ("amp_C", "apex_C")
 
 _REMOVED = (
@@ -81,13 +81,17 @@ _ADVICE = {
 }
 
 
+def may_import(text: str, name: str = r"apex\b") -> bool:
+    """False for a file in which no match of ``name`` could begin the path of an import."""
+    statement = r"(?:from|import|,|^)[\s\\]*\Z"
+    starts = (match.start() for match in re.finditer(name, text))
+    return any(re.search(statement, text[max(start - 200, 0) : start]) for start in starts)
+
+
 def may_import_part(text: str) -> bool:
     """False for a file that has no import of apex but ``from apex import amp``."""
-    statement = r"(?:from|import|import[\w\s.,\\]*,)[\s\\]*$"
-    for match in re.finditer(r"apex\b(?![ \t]+import[ \t]+amp[ \t]*[\r\n#])", text):
-        if re.search(statement, text[max(match.start() - 200, 0) : match.start()]):
-            return True
-    return any(name in text for name in EXTENSIONS)
+    more_than_amp = r"apex\b(?![ \t]+import[ \t]+amp[ \t]*[\r\n#])"
+    return may_import(text, more_than_amp) or any(name in text for name in EXTENSIONS)
 
 
 def split(dotted: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ import ast
 import re
 from functools import partial
 
+from codemods.analysis.apex_parts import catalogue
 from codemods.analysis.apex_parts.guards import Group
 from codemods.analysis.apex_parts.twins import Twin, twin_of
 from codemods.analysis.apex_parts.uses import Import, Use, apex_imports, is_amp
@@ -149,7 +150,9 @@ def _is_taken(module: Module, group: Group) -> bool:
 def _gap_behind_flag(group: Group) -> str | None:
     """A part with no replacement that is imported in a file that reads one of the guard's flags."""
     project, ours = group.module.project, {item.alias for item in group.imports}
-    paths = {path for flag in group.flags for path in project.search(rf"{re.escape(flag)}\b")}
+    flags = re.compile("|".join(rf"{re.escape(flag)}\b" for flag in group.flags))
+    users = project.search(catalogue.MENTION) if group.flags else ()
+    paths = (path for path in users if flags.search(project.source(path).text))
     for path in sorted({group.module.path, *paths}):
         other = project.try_module(path)
         for item in apex_imports(other) if other else ():

@@ -12,7 +12,7 @@ from codemods.analysis.native.flow import assigned, last_name, stores
 # One literal in front keeps the search fast.
 _FILL = r"ll(?:(?<=_fill)_?|(?<=\.fill)_|(?<=full)_like|(?<=new_full))\s*\("
 _LITERAL = r"(?<![\w.])\.?\d[\d_.]*(?:[eE][+-]?\d+)?"
-_POWER_OR_CONSTANT = r"\*\*|\b[A-Z_][A-Z_\d]+\b(?![.(])"
+_POWER_OR_CONSTANT = r"\*\*(?![A-Za-z_])|\b[A-Z_][A-Z_\d]+\b(?![.(])"
 HALF_MAX = 65504
 
 

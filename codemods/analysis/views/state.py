@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import compress, filterfalse
 from operator import is_not
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from codemods.analysis.scopes import Function
     from codemods.analysis.views.writes import Write
 
+KeyT = TypeVar("KeyT")
 T = TypeVar("T", "Write", "Saved", int)
 #: What has been done to each storage.
 Events: TypeAlias = dict[Storage, frozenset[T]]
@@ -114,7 +115,7 @@ def _absorb(state: State, other: State) -> None:
     state.grad_on |= other.grad_on
     if ours == theirs:
         return
-    changed = list(compress(theirs, map(is_not, map(ours.get, theirs), theirs.values())))
+    changed = _differing(ours, theirs)
     if only_theirs:
         changed += filterfalse(theirs.__contains__, ours)
     for variable in changed:
@@ -126,11 +127,16 @@ def _absorb(state: State, other: State) -> None:
         ours[variable] = union(one, two)
 
 
+def _differing(ours: Mapping[KeyT, object], theirs: Mapping[KeyT, object]) -> list[KeyT]:
+    """Their keys for which we do not hold the very same object."""
+    return list(compress(theirs, map(is_not, map(ours.get, theirs), theirs.values())))
+
+
 def _merge(ours: Events[T], theirs: Events[T], only_ours: _Times, only_theirs: _Times) -> None:
     """Add their events to ours, and note those that only one side had."""
     if ours == theirs:  # Most branches do nothing to memory.
         return
-    for storage in dict(ours.items() ^ theirs.items()):
+    for storage in (*_differing(ours, theirs), *filterfalse(theirs.__contains__, ours)):
         one, two = ours.get(storage, frozenset()), theirs.get(storage, frozenset())
         for times, events in ((only_ours, one - two), (only_theirs, two - one)):
             for event in events:
