@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,14 +57,19 @@ def _overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 def _distinct(paths: Iterable[Path], excludes: _Excludes, seen: set[str]) -> list[Path]:
     """One path for each file, and not a link if there is a choice."""
-    real_folders: dict[str, str] = {}
+
+    @cache
+    def resolved(folder: str) -> str:
+        outer, name = os.path.split(folder)
+        if not name or os.path.islink(folder):
+            return os.path.realpath(folder)
+        return os.path.join(resolved(outer), name)
+
     kept = []
     wanted = ((os.path.islink(p), str(p), p) for p in paths if not excludes.hold_for(p))
     for is_link, name, path in sorted(wanted):
         folder, base = os.path.split(name)
-        if folder not in real_folders:
-            real_folders[folder] = os.path.realpath(folder)
-        real = os.path.realpath(name) if is_link else os.path.join(real_folders[folder], base)
+        real = os.path.realpath(name) if is_link else os.path.join(resolved(folder), base)
         if real not in seen and not (is_link and excludes.hold_for(Path(real))):
             seen.add(real)
             kept.append(path)

@@ -10,6 +10,7 @@ import warnings
 from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from tokenize import detect_encoding
 from typing import NamedTuple
@@ -59,9 +60,7 @@ class Source:
             defect = FileError(path, "is in UTF-16, which Python cannot run; save it as UTF-8")
             return cls(path, data.decode("utf-16", "replace"), defect=defect)
         try:
-            # Without this, a stray byte in the first two lines is blamed on the coding cookie.
-            head = (_without_stray_bytes(found.group()) for found in _BYTE_LINE.finditer(data))
-            encoding, _ = detect_encoding(lambda: next(head, b""))
+            encoding = _declared_encoding(data)
             text = data.decode(encoding)
         except UnicodeDecodeError as error:
             cause = f"is not valid {error.encoding}; declare its encoding in a `# coding:` line"
@@ -143,8 +142,13 @@ class Source:
 _BYTE_LINE = re.compile(_LINE.pattern.encode())
 
 
-def _without_stray_bytes(line: bytes) -> bytes:
-    return line.decode(errors="replace").encode()
+def _declared_encoding(data: bytes) -> str:
+    head = [found[0] for found in islice(_BYTE_LINE.finditer(data), 2)]
+    if not (data.startswith(codecs.BOM_UTF8) or b"coding" in b"".join(head)):
+        return "utf-8"
+    # Without this, a stray byte in the first two lines is blamed on the coding cookie.
+    lines = (line.decode(errors="replace").encode() for line in head)
+    return detect_encoding(lambda: next(lines, b""))[0]
 
 
 def _respell(text: str, original: bytes, encoding: str) -> bytes:

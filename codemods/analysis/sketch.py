@@ -24,7 +24,7 @@ _MAX_SIZE = 250_000
 
 
 class Unread(ast.FunctionDef):
-    """A function with no function inside it. ``args`` and ``body`` may raise FileError."""
+    """A function that is parsed for its ``args`` or ``body``, which may raise FileError."""
 
     def __init__(self, stub: ast.FunctionDef, text: str, source: Source) -> None:
         self.name, self.decorator_list = stub.name, stub.decorator_list
@@ -76,9 +76,8 @@ def _take_apart(text: str) -> tuple[str, dict[int, str]]:
     parts, functions, position, line = [], {}, 0, 1
     for match in _FUNCTION.finditer(text):
         function, start = match[0][1:], match.start() + 1
-        ends_in_string = function.count('"""') % 2 or function.count("'''") % 2
-        if ends_in_string or function.count("def ") > 1:
-            continue
+        if function.count('"""') % 2 or function.count("'''") % 2:
+            continue  # It ends in a string.
         line += text.count("\n", position, start)
         functions[line], length = function, function.count("\n")
         parts += [text[position:start], f"{match[1]}def {match[2]}(): pass", "\n" * length]

@@ -153,7 +153,7 @@ def _has_fault(run: Run) -> bool:
 
 
 def _needs_constructors(run: Run, module: Module, root: Root) -> bool:
-    if root is None or outline(module).functions[root].cls is None:
+    if root is None or outline(module).nesting(root).cls is None:
         return False
     written = {data.storage for write in run.writes if write.tracked for data in write.targets}
     return (

@@ -179,7 +179,7 @@ def _split(run: Run, call: Call, node: ast.expr, data: Data, name: str) -> Value
     if data.kind is Kind.NUMPY:
         return (tensors.pieces(run, data, None),)
     shown = data.kind is not Kind.UNKNOWN or "dim" in arguments.keywords
-    if not shown and all(f.name != name for f in outline(call.frame.module).functions):
+    if not shown and not outline(call.frame.module).defines(name):
         shown = name != "split" or is_number(size) or is_list
     shown = shown or hints.kind_by_use(call.frame, node) is not Kind.UNKNOWN
     even = True if is_number(size) else False if is_list or name == "split_with_sizes" else None

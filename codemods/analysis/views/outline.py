@@ -11,12 +11,16 @@ import re
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from functools import cached_property
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from codemods.analysis.module import Module
 from codemods.analysis.scopes import Function, bound_name
+from codemods.source import Source
 
+_Definition: TypeAlias = Function | ast.ClassDef
 _DEF = re.compile(r"def[\s\\]")
 
 
@@ -26,33 +30,62 @@ class Nesting(NamedTuple):
     #: The function that it is defined in.
     outer: Function | None
 
+    def entering(self, node: _Definition) -> Nesting:
+        return Nesting(node, self.outer) if isinstance(node, ast.ClassDef) else Nesting(None, node)
+
 
 class Outline:
-    def __init__(self, tree: ast.Module, lines: list[str]) -> None:
-        self._lines = lines
+    """Looks into a function only to answer a question, since in a sketch that means parsing it."""
+
+    def __init__(self, tree: ast.Module, source: Source) -> None:
+        self._tree, self._source = tree, source
         self.names = bindings(tree.body)
-        self.functions: dict[Function, Nesting] = {}
-        self._collect(tree.body, Nesting(None, None))
-        self._ordered = list(self.functions)
+        self._inner: dict[ast.AST, list[_Definition]] = {}
 
     def around(self, line: int) -> list[Function]:
         """The functions that hold a line, outermost first."""
-        index = bisect(self._ordered, line, key=lambda function: function.lineno)
-        found, function = [], self._ordered[index - 1] if index else None
-        while function is not None:
-            if line <= (function.end_lineno or line):
-                found.append(function)
-            function = self.functions[function].outer
-        return found[::-1]
+        return [function for function, _ in self._down_to(line)]
 
-    def _collect(self, body: list[ast.stmt], nesting: Nesting) -> None:
-        for statement in statements(body):
-            if isinstance(statement, ast.ClassDef):
-                self._collect(statement.body, Nesting(statement, nesting.outer))
-            elif isinstance(statement, Function):
-                self.functions[statement] = nesting
-                if _DEF.search("".join(self._lines[statement.lineno : statement.end_lineno])):
-                    self._collect(statement.body, Nesting(None, statement))
+    def nesting(self, function: Function) -> Nesting:
+        return dict(self._down_to(function.lineno))[function]
+
+    def defines(self, name: str) -> bool:
+        """Whether any function of the file has this name."""
+        is_spelled = re.search(rf"def[\s\\]+{name}\b", self._source.text) is not None
+        return is_spelled and any(function.name == name for function in self.functions)
+
+    @cached_property
+    def functions(self) -> dict[Function, Nesting]:
+        return dict(self._below(self._tree, Nesting(None, None)))
+
+    def _down_to(self, line: int) -> Iterator[tuple[Function, Nesting]]:
+        node: ast.Module | _Definition = self._tree
+        nesting = Nesting(None, None)
+        while index := bisect(inner := self._defined_in(node), line, key=attrgetter("lineno")):
+            node = inner[index - 1]
+            if isinstance(node, Function):
+                if line > (node.end_lineno or line):
+                    return
+                yield node, nesting
+            nesting = nesting.entering(node)
+
+    def _below(
+        self, outer: ast.Module | _Definition, nesting: Nesting
+    ) -> Iterator[tuple[Function, Nesting]]:
+        for node in self._defined_in(outer):
+            if isinstance(node, Function):
+                yield node, nesting
+            yield from self._below(node, nesting.entering(node))
+
+    def _defined_in(self, node: ast.Module | _Definition) -> list[_Definition]:
+        if node not in self._inner:
+            body = [] if isinstance(node, Function) and not self._holds_def(node) else node.body
+            self._inner[node] = [s for s in statements(body) if isinstance(s, _Definition)]
+        return self._inner[node]
+
+    def _holds_def(self, function: Function) -> bool:
+        lines = self._source.lines[function.lineno : function.end_lineno]
+        return _DEF.search("".join(lines)) is not None
 
 
 _outlines: WeakKeyDictionary[Module, Outline] = WeakKeyDictionary()
@@ -60,7 +93,7 @@ _outlines: WeakKeyDictionary[Module, Outline] = WeakKeyDictionary()
 
 def outline(module: Module) -> Outline:
     if module not in _outlines:
-        _outlines[module] = Outline(module.tree, module.source.lines)
+        _outlines[module] = Outline(module.tree, module.source)
     return _outlines[module]
 
 

@@ -49,14 +49,13 @@ def around(module: Module, offsets: Iterable[int]) -> list[Root]:
 
 def callers(module: Module, function: Function) -> list[Root]:
     """The roots of its own file that may call a function, going by names."""
-    nestings = outline(module).functions
-    cls = nestings[function].cls
+    cls = outline(module).nesting(function).cls
     if cls is not None and function.name == "__init__":
         return [method for method in cls.body if isinstance(method, Function)]
     if cls is None or function.name not in _CALLED_BY_TORCH:
         return around(module, _mentions(module, function.name))
     # An object is made in one method and called in another.
-    found = around(module, _mentions(module, cls.name))
+    found, nestings = around(module, _mentions(module, cls.name)), outline(module).functions
     owners = {nestings[root].cls for root in found if root and root.name == "__init__"} - {cls}
     owners |= {
         nesting.cls
@@ -100,7 +99,7 @@ def _top_level(run: Run, module: Module) -> Values:
 
 
 def _function(run: Run, module: Module, function: Function) -> Values:
-    callee, outer = _closure(run, module, function), outline(module).functions[function].outer
+    callee, outer = _closure(run, module, function), outline(module).nesting(function).outer
     if outer and functions.grad_mode(run, _closure(run, module, outer)) is False:
         run.state.grad_on = False
     if _OFF_FOR_FILE.search(module.source.text):
@@ -111,7 +110,7 @@ def _function(run: Run, module: Module, function: Function) -> Values:
 
 
 def _closure(run: Run, module: Module, function: Function) -> Closure:
-    node = outline(module).functions[function].cls
+    node = outline(module).nesting(function).cls
     if node is None:
         return Closure(module, function)
     cls = Class(module, node)
