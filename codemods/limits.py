@@ -43,6 +43,11 @@ def parse(text: str) -> ast.Module:
     return ast.parse(text)
 
 
+def may_be_deep(text: str) -> bool:
+    """Each level takes a character that is not white space."""
+    return len(text) - text.count(" ") - text.count("\n") > MAX_DEPTH
+
+
 def line_past_depth(tree: ast.Module, lines: Sequence[str]) -> int | None:
     """The line of a node that lies deeper than the limit, if there is one."""
     starts = [0, *accumulate(map(len, lines))]

@@ -117,7 +117,7 @@ class Source:
             raise self._syntax_error(str(error), None) from error
         except (RecursionError, MemoryError) as error:  # The parser's two words for a full stack.
             raise FileError(self.path, limits.TOO_DEEP) from error
-        if line := limits.line_past_depth(tree, self.lines):
+        if limits.may_be_deep(self.text) and (line := limits.line_past_depth(tree, self.lines)):
             raise FileError(self.path, limits.TOO_DEEP, line)
         return tree
 

@@ -49,15 +49,7 @@ _LINK = re.compile(r"\.(\w+)\([^()]*\)(?=[.\[])")
 _MAKES_MEMORY = operations.NEW_TENSOR | operations.FACTORIES | operations.COMPARISONS
 _ARGUMENT = re.compile(r"(?:torch\.|init\.|F\.|self\.|(?<![\w.]))\w+_\((\w+)[,)\[]")
 # A pattern that scans a whole file starts with a literal, which `re` finds fastest.
-_LAYER_CALLS = [
-    re.compile(rf"{callee}\((\w+)")
-    for callee in (
-        r"self\.\w*(?:act|lu|LU|af)\w*",
-        r"F\.\w*lu6?",
-        r"act(?<!\wact)",
-        r"relu(?<!\wrelu)",
-    )
-]
+_LAYERS = (r"self\.\w*(?:act|lu|LU|af)\w*", r"F\.\w*lu6?", r"act(?<!\wact)", r"relu(?<!\wrelu)")
 
 _POSITIONAL_FLAG = re.compile(r"LU6?\((?:[\d.e-]+, *)?True")
 
@@ -164,4 +156,5 @@ def _writes(text: str) -> Iterator[tuple[int, str]]:
         if written := _WRITTEN.match(text, text.rfind("\n", 0, match.start()) + 1):
             yield match.start(), written[1]
     if has_writing_layer(text):
-        yield from ((m.start(), m[1]) for call in _LAYER_CALLS for m in call.finditer(text))
+        calls = (call for layer in _LAYERS for call in re.finditer(rf"{layer}\((\w+)", text))
+        yield from ((call.start(), call[1]) for call in calls)
