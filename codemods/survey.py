@@ -77,16 +77,13 @@ class Survey:
         if None in screens:
             return False
         try:
-            with heap.spared():
-                sketch = self.project.sketches.module(path)
+            sketch = self.project.sketches.module(path)
             return not any(screen(sketch) for screen in filter(None, screens))
         except Exception:
             return False  # The rules will meet the same error, and say where.
 
     def _run_rules(self, path: Path, rules: Sequence[Rule]) -> Checked:
         project = self.project
-        with heap.spared():
-            project.try_module(path)
         found: list[Finding] = []
         errors: list[FileError] = []
         for rule in rules:
