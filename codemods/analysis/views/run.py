@@ -57,6 +57,8 @@ class Run:
         self.constructs = constructs
         #: Whether a piece went to a callee that a constructor might have told us of.
         self.curious = False
+        #: Whether a tensor came from a callee that a constructor might have told us of.
+        self.met_submodule = False
         self.state = State()
         self.memory = Memory(self)
         self.writes: list[Write] = []

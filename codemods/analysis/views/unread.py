@@ -63,6 +63,6 @@ def _note_submodule(run: Run, call: Call, result: Data) -> None:
     if handed_piece and not tracing.is_simple_layer(text, name):
         run.curious = True
     if isinstance(node, ast.Attribute) and last_name(node.value) == "self":
-        result.storage.given = True
+        result.storage.given = run.met_submodule = True
         if handed_piece or tracing.is_from_another_file(text, name):
             run.doubts.add(result.storage)
