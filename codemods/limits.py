@@ -44,8 +44,8 @@ def parse(text: str) -> ast.Module:
 
 
 def may_be_deep(text: str) -> bool:
-    """Each level takes a character that is not white space."""
-    return len(text) - text.count(" ") - text.count("\n") > MAX_DEPTH
+    """Each level takes a character that is not white space, but for the file and a statement."""
+    return len(text) - text.count(" ") - text.count("\n") + 2 > MAX_DEPTH
 
 
 def line_past_depth(tree: ast.Module, lines: Sequence[str]) -> int | None:

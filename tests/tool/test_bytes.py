@@ -1,8 +1,13 @@
 """Every byte outside an edit stays, and what cannot be read is refused with its cause."""
 
+from contextlib import nullcontext
+from pathlib import Path
+
 import pytest
 
 from codemods import limits
+from codemods.model import FileError
+from codemods.source import Source
 
 ODD_FILES = {
     "CRLF": b"a = 1\r\nold()\r\n",
@@ -106,3 +111,12 @@ def test_size_past_the_limit_is_refused(folder, monkeypatch, limit):
     result = folder.run(".")
     assert result.exit_code == 2
     assert "than 1 MB" in result.stderr
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_the_limit_on_depth_is_exact_for_the_shortest_code(excess):
+    # The file, the statement and the name are three of the levels.
+    source = Source(Path("a.py"), "-" * (limits.MAX_DEPTH - 3 + excess) + "x\n")
+    outcome = pytest.raises(FileError, match="nested") if excess else nullcontext()
+    with limits.room_to_recurse(), outcome:
+        assert source.parse().body
