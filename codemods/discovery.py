@@ -57,14 +57,7 @@ def _overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 def _distinct(paths: Iterable[Path], excludes: _Excludes, seen: set[str]) -> list[Path]:
     """One path for each file, and not a link if there is a choice."""
-
-    @cache
-    def resolved(folder: str) -> str:
-        outer, name = os.path.split(folder)
-        if not name or os.path.islink(folder):
-            return os.path.realpath(folder)
-        return os.path.join(resolved(outer), name)
-
+    resolved = cache(os.path.realpath)
     kept = []
     wanted = ((os.path.islink(p), str(p), p) for p in paths if not excludes.hold_for(p))
     for is_link, name, path in sorted(wanted):

@@ -150,9 +150,12 @@ def _is_taken(module: Module, group: Group) -> bool:
 def _gap_behind_flag(group: Group) -> str | None:
     """A part with no replacement that is imported in a file that reads one of the guard's flags."""
     project, ours = group.module.project, {item.alias for item in group.imports}
-    flags = re.compile("|".join(rf"{re.escape(flag)}\b" for flag in group.flags))
-    users = project.search(catalogue.MENTION) if group.flags else ()
-    paths = (path for path in users if flags.search(project.source(path).text))
+    paths = {
+        path
+        for flag in group.flags
+        for path in project.search(catalogue.MENTION)
+        if re.search(rf"{re.escape(flag)}\b", project.source(path).text)
+    }
     for path in sorted({group.module.path, *paths}):
         other = project.try_module(path)
         for item in apex_imports(other) if other else ():

@@ -51,8 +51,11 @@ class Outline:
 
     def defines(self, name: str) -> bool:
         """Whether any function of the file has this name."""
-        is_spelled = re.search(rf"def[\s\\]+{name}\b", self._source.text) is not None
-        return is_spelled and any(function.name == name for function in self.functions)
+        return name in self._after_def and any(f.name == name for f in self.functions)
+
+    @cached_property
+    def _after_def(self) -> set[str]:
+        return set(re.findall(r"def(?=[\s\\]+(\w+))", self._source.text))
 
     @cached_property
     def functions(self) -> dict[Function, Nesting]:
