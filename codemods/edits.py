@@ -1,14 +1,15 @@
-"""Edits as data. Rules describe a change on ``ast`` nodes; ``rewrite`` carries it out."""
+"""Edits as data. Rules describe a change on ``ast`` nodes; ``rewrite`` carries it out.
+
+Equal edits are made once. Named tuples compare without their class, so each edit ends in a tag.
+"""
 
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """New code that reuses expressions of the old: ``Code("{0} * {1}", (left, right))``.
 
     A part keeps its layout and the edits inside it, and gets parentheses only where it needs
@@ -23,41 +24,40 @@ class Code:
 Snippet: TypeAlias = Code | str
 
 
-@dataclass(frozen=True)
-class Replace:
+class Replace(NamedTuple):
     """Put an expression in place of an expression, or statements in place of a statement."""
 
     node: ast.expr | ast.stmt
     code: Snippet
+    tag: Literal["replace"] = "replace"
 
 
-@dataclass(frozen=True)
-class Insert:
+class Insert(NamedTuple):
     """Add statements before (and above the comments of) a statement, or after it."""
 
     node: ast.stmt
     code: Snippet
     after: bool = False
+    tag: Literal["insert"] = "insert"
 
 
-@dataclass(frozen=True)
-class Remove:
+class Remove(NamedTuple):
     """Delete a statement, or one name of an import. Comments above a statement stay."""
 
     node: ast.stmt | ast.alias
+    tag: Literal["remove"] = "remove"
 
 
-@dataclass(frozen=True)
-class Wrap:
+class Wrap(NamedTuple):
     """Indent ``node`` to ``last``, two statements of one block, under ``with <item>:``."""
 
     node: ast.stmt
     last: ast.stmt
     item: str
+    tag: Literal["wrap"] = "wrap"
 
 
-@dataclass(frozen=True)
-class Unwrap:
+class Unwrap(NamedTuple):
     """Put one block of a compound statement in its place.
 
     A ``try`` keeps its body and its ``else``, and loses its handlers with their comments. An
@@ -66,14 +66,15 @@ class Unwrap:
 
     node: ast.If | ast.Try | ast.With
     keep: Literal["body", "orelse"] = "body"
+    tag: Literal["unwrap"] = "unwrap"
 
 
-@dataclass(frozen=True)
-class Append:
+class Append(NamedTuple):
     """Add a last argument to a call, or a last named parameter to a function."""
 
     node: ast.Call | ast.FunctionDef
     code: str
+    tag: Literal["append"] = "append"
 
 
 Edit: TypeAlias = Replace | Insert | Remove | Wrap | Unwrap | Append

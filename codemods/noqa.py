@@ -9,14 +9,14 @@ from functools import lru_cache
 from codemods.model import MIGRATION, Finding
 from codemods.source import Source, split_lines
 
-_NOQA = re.compile(r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s]*)*))?")
+_NOQA = r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s]*)*))?"
 
 
 def silences(source: Source, finding: Finding) -> bool:
     # Telling comments from strings is slow, and most of these stand above, among the imports.
     if finding.line > _last_mention(source.text):
         return False
-    for match in _NOQA.finditer(_comments(source.text).get(finding.line, "")):
+    for match in re.finditer(_NOQA, _comments(source.text).get(finding.line, "")):
         if match["codes"] is None:
             # Imports often carry a bare one for other linters. It must not stop a migration.
             if finding.code != MIGRATION:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from codemods.analysis.module import Module
 from codemods.analysis.project import Project, module_at
 
 
-@dataclass(frozen=True)
-class Definition:
+class Definition(NamedTuple):
     """A def, a class, a parameter or an assigned name, in one of the project's files."""
 
     module: Module

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias, get_args
 
 from codemods import limits
@@ -13,14 +12,18 @@ Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension: TypeAlias = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
-@dataclass(eq=False)
 class Scope:
-    node: ast.Module | ast.ClassDef | Function | ast.Lambda | Comprehension
-    parent: Scope | None
-    #: For each name, the nodes that bind it: a stored Name, arg, alias, def, class or handler.
-    bindings: dict[str, list[ast.AST]] = field(default_factory=lambda: defaultdict(list))
-    #: Names declared ``global`` or ``nonlocal`` here, with the scope that really holds them.
-    redirects: dict[str, Scope] = field(default_factory=dict)
+    def __init__(
+        self,
+        node: ast.Module | ast.ClassDef | Function | ast.Lambda | Comprehension,
+        parent: Scope | None,
+    ) -> None:
+        self.node = node
+        self.parent = parent
+        #: For each name, the nodes that bind it: a stored Name, arg, alias, def, class or handler.
+        self.bindings: dict[str, list[ast.AST]] = defaultdict(list)
+        #: Names declared ``global`` or ``nonlocal`` here, with the scope that really holds them.
+        self.redirects: dict[str, Scope] = {}
 
     def owner(self, name: str) -> Scope | None:
         """The scope whose variable ``name`` means here; None for a builtin or an unbound name."""

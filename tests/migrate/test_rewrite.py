@@ -153,3 +153,9 @@ CASES = {
 def test_edit(name, newline):
     before, make_edits, after = CASES[name]
     assert edited(before.replace("\n", newline), make_edits) == after.replace("\n", newline)
+
+
+def test_only_edits_of_one_kind_are_equal():
+    node = ast.parse("f()").body[0]
+    kinds = (Replace, Insert, Unwrap, Append)
+    assert len({kind(node, "body") for kind in kinds * 2}) == len(kinds)

@@ -126,29 +126,31 @@ def _call(run: Run, frame: Frame, node: ast.Call, callees: Values) -> Values:
 def _arguments(
     run: Run, frame: Frame, node: ast.Call, opened: list[writes.Write] | None
 ) -> Arguments:
-    arguments = Arguments()
+    positional: list[Values] = []
+    keywords: dict[str, Values] = {}
+    spread: Values = ()
     for argument in node.args:
         values = _argument(run, frame, argument, opened)
         if isinstance(argument, ast.Starred):
             items = containers.iterate(run, frame, values, argument.value)
-        elif arguments.spread:
+        elif spread:
             items = Items((values,))
         else:
-            arguments.positional.append(values)
+            positional.append(values)
             continue
-        if arguments.spread:
-            arguments.spread = union(arguments.spread, containers.anywhere(items))
+        if spread:
+            spread = union(spread, containers.anywhere(items))
         else:
-            arguments.positional += items.head
-            arguments.spread = containers.anywhere(items._replace(head=()))
+            positional += items.head
+            spread = containers.anywhere(items._replace(head=()))
     for keyword in node.keywords:
         values = _argument(run, frame, keyword.value, opened)
         if keyword.arg:
-            arguments.keywords[keyword.arg] = values
+            keywords[keyword.arg] = values
         else:
             held = (containers.anywhere(v) if isinstance(v, Items) else (v,) for v in values)
-            arguments.spread = union(arguments.spread, *held)
-    return arguments
+            spread = union(spread, *held)
+    return Arguments(positional, keywords, spread)
 
 
 def _argument(run: Run, frame: Frame, node: ast.expr, opened: list[writes.Write] | None) -> Values:

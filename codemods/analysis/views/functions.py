@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from codemods.analysis.scopes import Function
@@ -90,7 +89,8 @@ def apply(run: Run, site: Site, cls: Class, arguments: Arguments) -> Values:
         return tensors.compute(run, "apply", arguments.values)
     forward, began = forwards[0], now()
     context = [] if run.symbols.member(cls, "setup_context") else [unknown()]
-    result = enter(run, forward, replace(arguments, positional=context + arguments.positional))
+    given = Arguments([*context, *arguments.positional], arguments.keywords, arguments.spread)
+    result = enter(run, forward, given)
     if any(getattr(node, "attr", None) == "mark_dirty" for node in ast.walk(forward.node)):
         return transform(result, lambda data: data._replace(cuts=()))
     cut = Cut(Origin.FUNCTION, site, f"{cls.node.name}.apply")
@@ -129,7 +129,7 @@ def outputs(run: Run, result: Values, arguments: Arguments, cut: Cut, began: int
 def _bind(run: Run, frame: Frame, callee: Closure, arguments: Arguments | None) -> None:
     signature, given = callee.node.args, arguments or Arguments()
     names = [*signature.posonlyargs, *signature.args]
-    positional = [callee.bound] * bool(callee.bound) + given.positional
+    positional = [callee.bound, *given.positional] if callee.bound else given.positional
     defaults: dict[ast.arg, ast.expr | None] = {
         **dict(zip(names[::-1], signature.defaults[::-1], strict=False)),
         **dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True)),

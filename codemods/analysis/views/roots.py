@@ -20,7 +20,7 @@ from codemods.analysis.views.values import Class, Closure, Instance, Values, dat
 Root: TypeAlias = Function | None
 
 _CALLED_BY_TORCH = ("forward", "__call__")
-_MODE_OFF = re.compile("no_grad|inference_mode|set_grad_enabled|Function|library")
+_MODE_OFF = ("no_grad", "inference_mode", "set_grad_enabled", "Function", "library")
 _OFF_FOR_FILE = re.compile(r"\ntorch\.[\w.]*set_grad_enabled\(False\)")
 
 
@@ -70,7 +70,7 @@ def runs_without_gradients(context: Context, root: Root, under_way: tuple[Root, 
     if root is None or root in under_way:
         return False
     module, run = context.module, Run(context)
-    if not _MODE_OFF.search(module.source.text):
+    if not any(word in module.source.text for word in _MODE_OFF):
         return False
     if (mode := functions.grad_mode(run, _closure(run, module, root))) is not None:
         return not mode and bool(under_way)
@@ -116,7 +116,8 @@ def _closure(run: Run, module: Module, function: Function) -> Closure:
     cls = Class(module, node)
     instance = run.context.instances.setdefault(cls, Instance(cls))
     if function.name == "__init__":
-        instance = Instance(cls, attributes={})
+        instance = Instance(cls)
+        instance.attributes = {}
     method = Closure(module, function, cls=cls)
     (bound,) = objects.bind((method,), instance)
     return bound if isinstance(bound, Closure) else method

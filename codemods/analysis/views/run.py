@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from codemods.analysis.module import Module
 from codemods.analysis.views import calls, expressions, loops, statements
@@ -24,24 +23,20 @@ class TooLongError(Exception):
     """The run met more code than it may follow."""
 
 
-@dataclass(eq=False)
 class Context:
     """What the runs for one file share."""
 
-    module: Module
-    symbols: Symbols = field(init=False)
-    #: For each class, the attributes that it assigns anywhere but in ``__init__``.
-    reassigned: dict[Class, set[str]] = field(default_factory=dict)
-
-    #: For each class, the ``self`` of its methods where the caller is unknown.
-    instances: dict[Class, Instance] = field(default_factory=dict)
-    #: The functions and calls to enter even if they are handed no piece.
-    focus: set[ast.AST] = field(default_factory=set)
-    #: Arguments whose writes we want to hear of, whether they hold a piece or not.
-    watched: set[ast.expr] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.symbols = Symbols(self.module.project, self._evaluate)
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.symbols = Symbols(module.project, self._evaluate)
+        #: For each class, the attributes that it assigns anywhere but in ``__init__``.
+        self.reassigned: dict[Class, set[str]] = {}
+        #: For each class, the ``self`` of its methods where the caller is unknown.
+        self.instances: dict[Class, Instance] = {}
+        #: The functions and calls to enter even if they are handed no piece.
+        self.focus: set[ast.AST] = set()
+        #: Arguments whose writes we want to hear of, whether they hold a piece or not.
+        self.watched: set[ast.expr] = set()
 
     def _evaluate(self, module: Module, node: ast.expr) -> Values:
         return Run(self).evaluate(Frame(module, node), node)

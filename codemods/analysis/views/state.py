@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from itertools import compress, filterfalse
 from operator import is_not
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
@@ -35,28 +34,35 @@ Events: TypeAlias = dict[Storage, frozenset[T]]
 _Times: TypeAlias = dict[Storage, set[int]]
 
 
-@dataclass(eq=False)
 class Frame:
     """One execution of a module, a function, a lambda or a comprehension."""
 
-    module: Module
-    node: ast.AST
-    #: The innermost ``def`` that is or holds ``node``.
-    function: Function | None = None
-    #: Where its free variables are.
-    parent: Frame | None = None
-    cls: Class | None = None
-    #: Its names that are declared ``global`` or ``nonlocal``.
-    foreign: set[str] = field(default_factory=set)
-    #: Whether a function made in it may still need its variables after it ends.
-    captured: bool = False
-    yielded: Values = ()
-    exits: list[State] = field(default_factory=list)
-    raises: list[State] = field(default_factory=list)
-    #: When its current statement began.
-    began: int = 0
-    #: The expression of its last statement that threw a value away.
-    discarded: ast.expr | None = None
+    def __init__(
+        self,
+        module: Module,
+        node: ast.AST,
+        function: Function | None = None,
+        parent: Frame | None = None,
+        cls: Class | None = None,
+    ) -> None:
+        self.module = module
+        self.node = node
+        #: The innermost ``def`` that is or holds ``node``.
+        self.function = function
+        #: Where its free variables are.
+        self.parent = parent
+        self.cls = cls
+        #: Its names that are declared ``global`` or ``nonlocal``.
+        self.foreign: set[str] = set()
+        #: Whether a function made in it may still need its variables after it ends.
+        self.captured = False
+        self.yielded: Values = ()
+        self.exits: list[State] = []
+        self.raises: list[State] = []
+        #: When its current statement began.
+        self.began = 0
+        #: The expression of its last statement that threw a value away.
+        self.discarded: ast.expr | None = None
 
     def site(self, node: ast.expr) -> Site:
         return Site(self.module, self.function, node)
@@ -77,22 +83,25 @@ class Saved(NamedTuple):
     time: int
 
 
-@dataclass(eq=False)
 class State:
     """What holds at one point of one path."""
 
-    variables: dict[Variable, Values] = field(default_factory=dict)
-    written: Events[Write] = field(default_factory=dict)
-    saved: Events[Saved] = field(default_factory=dict)
-    #: When each storage was divided into parts.
-    divided: Events[int] = field(default_factory=dict)
-    grad_on: bool = True
-    #: False after a ``return``, ``raise``, ``break`` or ``continue``.
-    alive: bool = True
+    def __init__(self) -> None:
+        self.variables: dict[Variable, Values] = {}
+        self.written: Events[Write] = {}
+        self.saved: Events[Saved] = {}
+        #: When each storage was divided into parts.
+        self.divided: Events[int] = {}
+        self.grad_on = True
+        #: False after a ``return``, ``raise``, ``break`` or ``continue``.
+        self.alive = True
 
     def copy(self) -> State:
-        written, saved, divided = self.written.copy(), self.saved.copy(), self.divided.copy()
-        return State(self.variables.copy(), written, saved, divided, self.grad_on, self.alive)
+        twin = State()
+        twin.variables, twin.written = self.variables.copy(), self.written.copy()
+        twin.saved, twin.divided = self.saved.copy(), self.divided.copy()
+        twin.grad_on, twin.alive = self.grad_on, self.alive
+        return twin
 
 
 def join(first: State, others: Iterable[State]) -> State:

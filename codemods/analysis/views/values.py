@@ -6,8 +6,7 @@ import ast
 import builtins
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -67,29 +66,34 @@ class Site(NamedTuple):
     node: ast.expr
 
 
-@dataclass(eq=False)
 class Storage:
     """A block of memory, which views share."""
 
-    #: Whether code that we do not follow can reach it.
-    shared: bool = False
-    #: Whether its type and gradient follow from the arguments of the function that was run.
-    given: bool = False
+    def __init__(self, shared: bool = False, given: bool = False) -> None:
+        #: Whether code that we do not follow can reach it.
+        self.shared = shared
+        #: Whether its type and gradient follow from the arguments of the function that was run.
+        self.given = given
 
 
-@dataclass(eq=False)
 class Cut:
     """One execution of something that makes views which autograd refuses to update."""
 
-    origin: Origin
-    site: Site
-    operation: str
-    proof: Proof = Proof.SHOWN
-    #: For ``split``, whether it was given one size (True) or a list (False), if that is known.
-    even: bool | None = None
-    #: The expression that was cut, where the code spells it out.
-    base: ast.expr | None = None
-    time: int = field(default_factory=now)
+    def __init__(
+        self,
+        origin: Origin,
+        site: Site,
+        operation: str,
+        proof: Proof = Proof.SHOWN,
+        even: bool | None = None,
+        base: ast.expr | None = None,
+    ) -> None:
+        self.origin, self.site, self.operation, self.proof = origin, site, operation, proof
+        #: For ``split``, whether it was given one size (True) or a list (False), if that is known.
+        self.even = even
+        #: The expression that was cut, where the code spells it out.
+        self.base = base
+        self.time = now()
 
 
 class Slot(NamedTuple):
@@ -216,33 +220,29 @@ class Apply(NamedTuple):
     cls: Class
 
 
-@dataclass(eq=False)
 class Instance:
     """An object of one of the project's classes. Its ``__init__`` runs on first need."""
 
-    cls: Class
-    arguments: Arguments | None = None
-    attributes: dict[str, Values] | None = None
-    hooked: bool = False
+    def __init__(self, cls: Class, arguments: Arguments | None = None) -> None:
+        self.cls, self.arguments = cls, arguments
+        self.attributes: dict[str, Values] | None = None
+        self.hooked = False
 
 
-@dataclass(eq=False)
 class Deferred:
     """An object of an imported class, whose file is read only if the object matters."""
 
-    cls: Imported
-    arguments: Arguments
-    made: Values = ()
+    def __init__(self, cls: Imported, arguments: Arguments) -> None:
+        self.cls, self.arguments = cls, arguments
+        self.made: Values = ()
 
 
-@dataclass(eq=False)
 class Layer:
     """An object of one of the classes of ``torch.nn``."""
 
-    name: str
-    inplace: bool = False
-    children: list[Values] = field(default_factory=list)
-    hooked: bool = False
+    def __init__(self, name: str, inplace: bool = False, children: Iterable[Values] = ()) -> None:
+        self.name, self.inplace, self.children = name, inplace, list(children)
+        self.hooked = False
 
 
 Value: TypeAlias = (
@@ -262,25 +262,25 @@ Value: TypeAlias = (
 Values: TypeAlias = tuple[Value, ...]
 
 
-@dataclass(eq=False)
 class Arguments:
     """What a call hands over."""
 
-    positional: list[Values] = field(default_factory=list)
-    keywords: dict[str, Values] = field(default_factory=dict)
-    #: What ``*`` and ``**`` supply in unknown places.
-    spread: Values = ()
+    def __init__(
+        self,
+        positional: Sequence[Values] = (),
+        keywords: Mapping[str, Values] = {},
+        spread: Values = (),
+    ) -> None:
+        self.positional, self.keywords = positional, keywords
+        #: What ``*`` and ``**`` supply in unknown places.
+        self.spread = spread
+        is_single = len(positional) == 1 and not (keywords or spread)
+        self.values = positional[0] if is_single else union(*positional, *keywords.values(), spread)
 
     def get(self, index: int, *names: str) -> Values:
         if index < len(self.positional):
             return self.positional[index]
         return next((self.keywords[name] for name in names if name in self.keywords), ())
-
-    @property
-    def values(self) -> Values:
-        if len(self.positional) == 1 and not (self.keywords or self.spread):
-            return self.positional[0]
-        return union(*self.positional, *self.keywords.values(), self.spread)
 
 
 def unknown(*, shared: bool = True) -> Values:

@@ -8,7 +8,6 @@ the write has to stay in place.
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from codemods.analysis.views import hints, operations
@@ -44,46 +43,46 @@ class Step(NamedTuple):
     operands: Values = ()
 
 
-@dataclass(eq=False)
 class Write:
     """What happens through one expression: a chain of steps, or an argument of a call."""
 
-    site: Site
-    #: When its statement began.
-    began: int
-    #: The variable that could take an out-of-place result.
-    variable: Variable | None = None
-    #: Whether the expression could be replaced by a copy of its value.
-    copyable: bool = True
-    time: int = field(default_factory=now)
-    #: Empty where the writing is done inside a callee.
-    steps: list[Step] = field(default_factory=list)
-    targets: list[Data] = field(default_factory=list)
-    #: The time of its last operation.
-    ended: int = 0
-    #: Whether gradients were on for it.
-    tracked: bool = False
-    #: Whether it is what gives the storage a gradient.
-    brings_gradient: bool = False
-    shape_only: bool = True
-    #: Steps with an operand that may promote the result to another dtype.
-    mixed: set[ast.AST] = field(default_factory=set)
-    may_be_none: bool = False
-    #: For `parts[0] *= y`, which would go on to fail in assigning to the tuple.
-    into_tuple: bool = False
-    #: The cuts for which autograd refuses the write itself.
-    refused: list[Cut] = field(default_factory=list)
-    #: The cuts whose pieces it spoils, and where one is then used (None: by ``backward``).
-    spoiled: dict[Cut, int | None] = field(default_factory=dict)
-    #: Whether anything but the expression and its variable can see the effect.
-    seen: bool = False
-    reread: bool = False
-    #: When the storage was saved for ``backward``, before the write.
-    saves: list[int] = field(default_factory=list)
-    #: The same, for only the memory that a copy of the expression would stand in for.
-    own_saves: list[int] = field(default_factory=list)
-    #: Later writes that would reach other memory if this one were made out of place.
-    dependents: list[Write] = field(default_factory=list)
+    def __init__(self, site: Site, began: int, variable: Variable | None, copyable: bool) -> None:
+        self.site = site
+        #: When its statement began.
+        self.began = began
+        #: The variable that could take an out-of-place result.
+        self.variable = variable
+        #: Whether the expression could be replaced by a copy of its value.
+        self.copyable = copyable
+        self.time = now()
+        #: Empty where the writing is done inside a callee.
+        self.steps: list[Step] = []
+        self.targets: list[Data] = []
+        #: The time of its last operation.
+        self.ended = 0
+        #: Whether gradients were on for it.
+        self.tracked = False
+        #: Whether it is what gives the storage a gradient.
+        self.brings_gradient = False
+        self.shape_only = True
+        #: Steps with an operand that may promote the result to another dtype.
+        self.mixed: set[ast.AST] = set()
+        self.may_be_none = False
+        #: For `parts[0] *= y`, which would go on to fail in assigning to the tuple.
+        self.into_tuple = False
+        #: The cuts for which autograd refuses the write itself.
+        self.refused: list[Cut] = []
+        #: The cuts whose pieces it spoils, and where one is then used (None: by ``backward``).
+        self.spoiled: dict[Cut, int | None] = {}
+        #: Whether anything but the expression and its variable can see the effect.
+        self.seen = False
+        self.reread = False
+        #: When the storage was saved for ``backward``, before the write.
+        self.saves: list[int] = []
+        #: The same, for only the memory that a copy of the expression would stand in for.
+        self.own_saves: list[int] = []
+        #: Later writes that would reach other memory if this one were made out of place.
+        self.dependents: list[Write] = []
 
 
 def perform(run: Run, frame: Frame, values: Values, step: Step) -> Values:
@@ -156,8 +155,8 @@ def _own(run: Run, frame: Frame, step: Step) -> Write:
         if write.steps and write.steps[-1].node is step.target:
             return write
     place = _place(run, frame, step.target)
-    write = Write(frame.site(place), frame.began, _variable(run, frame, place))
-    write.copyable = step.target is not step.node
+    copyable = step.target is not step.node
+    write = Write(frame.site(place), frame.began, _variable(run, frame, place), copyable)
     if isinstance(step.node, ast.AugAssign) and isinstance(place, ast.Subscript):
         held = run.local(frame, place.value.id) if isinstance(place.value, ast.Name) else None
         is_tuple = any(isinstance(value, Items) and value.type is tuple for value in held or ())
