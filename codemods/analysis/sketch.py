@@ -85,11 +85,19 @@ def _take_apart(text: str) -> tuple[str, dict[int, str]]:
     return "".join([*parts, text[position:]]), functions
 
 
-def _put_back(node: ast.AST, functions: dict[int, str], source: Source) -> None:
-    """Replace each stub below ``node``, and take its text out of ``functions``."""
+def _put_back(node: ast.AST, functions: dict[int, str], source: Source) -> int:
+    """Replace each stub below ``node``, and take its text out of ``functions``.
+
+    Gives the last line of those functions, or 0.
+    """
+    end = 0
     for block in filter(None, (getattr(node, name, None) for name in _BLOCKS)):
         for index, child in enumerate(block):
             if type(child) is ast.FunctionDef and child.lineno in functions:
-                block[index] = Unread(child, functions.pop(child.lineno), source)
+                block[index] = unread = Unread(child, functions.pop(child.lineno), source)
+                end = max(end, unread.end_lineno or 0)
             elif hasattr(child, "body") or hasattr(child, "cases"):
-                _put_back(child, functions, source)
+                end = max(end, _put_back(child, functions, source))
+    if isinstance(node, ast.stmt):  # It may end in a stub, which is one line long.
+        node.end_lineno = max(node.end_lineno or 0, end)
+    return end

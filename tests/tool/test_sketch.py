@@ -1,6 +1,7 @@
 """A sketch, once looked into, is the tree of the whole file, or else it raises."""
 
 import ast
+import operator
 import random
 from pathlib import Path
 
@@ -21,6 +22,8 @@ FRAGMENTS = [
     "match x:\n    case 1:\n        def a():\n            return 4\n",
     "def outer():\n    def inner():\n        pass\n    return inner\n",
     "async def waits():\n    def inner():\n        return 5\n    await x\n",
+    "async def last():\n  match x:\n    case 1:\n      def a():\n        pass\n",
+    "def spaced ():\n    def inner():\n        return 6\n",
     'def text():\n    return """\nat the margin\n"""\n',
     '"""\ndef example():\n    pass\n"""\n',
     "x = '''\ndef example():\n    '''\n",
@@ -43,6 +46,15 @@ def shape(node):
     return node
 
 
+def ends(node):
+    """The last line of each statement, at any depth."""
+    for name in ("body", "handlers", "cases", "orelse"):
+        for child in getattr(node, name, []):
+            if isinstance(child, ast.stmt):
+                yield child.end_lineno
+            yield from ends(child)
+
+
 def sketched(text):
     return sketch.parse(Source(Path("a.py"), text))
 
@@ -58,7 +70,9 @@ def test_any_mix_of_awkward_code(line_end):
         except FileError:
             assert "continued" in text
         else:
-            assert found == shape(ast.parse(text)), text
+            whole = ast.parse(text)
+            assert found == shape(whole), text
+            assert all(map(operator.ge, ends(sketched(text)), ends(whole))), text
             same += 1
     assert same > 250
 
