@@ -6,7 +6,10 @@ Equal edits are made once. Named tuples compare without their class, so each edi
 from __future__ import annotations
 
 import ast
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from codemods.analysis.scopes import Try
 
 
 class Code(NamedTuple):
@@ -64,7 +67,7 @@ class Unwrap(NamedTuple):
     ``if`` keeps the comments of both arms.
     """
 
-    node: ast.If | ast.Try | ast.With
+    node: ast.If | Try | ast.With
     keep: Literal["body", "orelse"] = "body"
     tag: Literal["unwrap"] = "unwrap"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections import defaultdict
 from typing import Any, TypeAlias, get_args
 
@@ -10,6 +11,10 @@ from codemods import limits
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension: TypeAlias = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+if sys.version_info >= (3, 11):
+    Try: TypeAlias = ast.Try | ast.TryStar
+else:
+    Try: TypeAlias = ast.Try
 
 
 class Scope:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from codemods.analysis.program import Routine, methods
-from codemods.analysis.scopes import Function
+from codemods.analysis.scopes import Function, Try
 from codemods.analysis.syntax import calls_under, flatten, is_pure, is_store, last_name, position
 from codemods.migration.enabled import Term, terms_of_test
 from codemods.migration.obstacle import Obstacle
@@ -159,6 +159,6 @@ def _can_leave(branch: ast.If, inner: ast.stmt, emptied: Collection[ast.stmt]) -
     jumps = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
     rest = (s for s in branch.body if s not in emptied)
     is_emptied = inner in branch.body and all(
-        isinstance(s, ast.Import | ast.ImportFrom | ast.Try) for s in rest
+        isinstance(s, ast.Import | ast.ImportFrom | Try) for s in rest
     )
     return is_steady and not jumps and not (is_emptied and branch.orelse)

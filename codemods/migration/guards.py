@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from codemods.analysis.names import import_path, qualified, within
-from codemods.analysis.scopes import bound_name
+from codemods.analysis.scopes import Try, bound_name
 from codemods.analysis.syntax import flatten, is_constant, is_load, is_pure, last_name
 from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.migration.patch import Patch, is_probe
@@ -16,18 +16,18 @@ from codemods.migration.uses import AmpFile, member_of_amp
 _AMP_SWITCH = re.compile(r"(?i)fp16|half|mixed|(?:\b|_)amp\b.*=")
 
 
-def guard_of(file: AmpFile, alias: ast.alias) -> ast.Try | None:
+def guard_of(file: AmpFile, alias: ast.alias) -> Try | None:
     statement = file.module.statement(alias)
     parent = file.module.parent(statement)
-    return parent if isinstance(parent, ast.Try) and statement in parent.body else None
+    return parent if isinstance(parent, Try) and statement in parent.body else None
 
 
-def other_imports(file: AmpFile, guard: ast.Try) -> list[ast.alias]:
+def other_imports(file: AmpFile, guard: Try) -> list[ast.alias]:
     found = (a for s in flatten(guard.body) for a in getattr(s, "names", ()))
     return [alias for alias in found if isinstance(alias, ast.alias) and alias not in file.imports]
 
 
-def flags_of(guard: ast.Try) -> list[ast.Name]:
+def flags_of(guard: Try) -> list[ast.Name]:
     """The variables in which a guard records whether its import worked."""
     arms = [guard.body, guard.orelse, *(handler.body for handler in guard.handlers)]
     return [
@@ -45,7 +45,7 @@ def keep_package(file: AmpFile, patch: Patch) -> None:
         patch.remove(alias)
 
 
-def note_flags(file: AmpFile, guard: ast.Try, patch: Patch) -> None:
+def note_flags(file: AmpFile, guard: Try, patch: Patch) -> None:
     for flag in flags_of(guard)[:1]:
         if other_imports(file, guard):
             patch.note(
@@ -61,7 +61,7 @@ def note_flags(file: AmpFile, guard: ast.Try, patch: Patch) -> None:
             )
 
 
-def drop_stand_ins(guard: ast.Try, name: str | None, patch: Patch) -> None:
+def drop_stand_ins(guard: Try, name: str | None, patch: Patch) -> None:
     """Remove the ``amp = None`` of a handler that outlives the import of amp."""
     for statement in (s for handler in guard.handlers for s in handler.body):
         pairs = list(_pairs(statement))

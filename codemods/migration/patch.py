@@ -11,7 +11,7 @@ from pathlib import Path
 from codemods.analysis.imports import library_name
 from codemods.analysis.module import Module
 from codemods.analysis.program import Program
-from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.scopes import Function, Try, bound_name
 from codemods.analysis.syntax import is_pure, last_name, position
 from codemods.edits import Edit, Insert, Remove, Replace, Unwrap
 from codemods.model import Finding, Fix
@@ -113,7 +113,7 @@ class Patch:
         pending = [node for node in self._gone if isinstance(node, ast.stmt)]
         while pending:
             parent = self.program.parent(pending.pop())
-            if not isinstance(parent, ast.If | ast.Try) or parent in self._gone:
+            if not isinstance(parent, ast.If | Try) or parent in self._gone:
                 continue
             inside = {*parent.body, *parent.orelse, *getattr(parent, "finalbody", ())}
             if not inside <= self._gone - anchors:

@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from codemods.analysis.calls import Calls
 from codemods.analysis.program import Routine
-from codemods.analysis.scopes import Comprehension, Function
+from codemods.analysis.scopes import Comprehension, Function, Try
 from codemods.analysis.syntax import (
     Loop,
     blocks,
@@ -220,15 +220,20 @@ class Timeline:
             return body | self._block(statement.orelse, _NOTHING if truth else states)
         if isinstance(statement, Loop) and statement not in self.unit.rounds.values():
             return self._loop(statement, states)
-        if isinstance(statement, ast.Try):
-            after = self._block(statement.body, states)
-            handled = [self._block(h.body, states | after) for h in statement.handlers]
-            return self._block(
-                statement.finalbody, self._block(statement.orelse, after).union(*handled)
-            )
+        if isinstance(statement, Try):
+            return self._try(statement, states)
         if isinstance(statement, ast.Match):
             return states.union(*(self._block(block, states) for block in blocks(statement)))
         return self._block((s for block in blocks(statement) for s in block), states)
+
+    def _try(self, statement: Try, states: States) -> States:
+        after = self._block(statement.body, states)
+        failed, handled = states | after, _NOTHING
+        for handler in statement.handlers:
+            handled |= self._block(handler.body, failed)
+            if not isinstance(statement, ast.Try):  # One `except*` clause may run after another.
+                failed |= handled
+        return self._block(statement.finalbody, self._block(statement.orelse, after) | handled)
 
     def _loop(self, loop: Loop, states: States) -> States:
         """A loop is taken to run at least once: no script trains on an empty data set."""

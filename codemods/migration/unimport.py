@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from codemods.analysis.scopes import bound_name
+from codemods.analysis.scopes import Try, bound_name
 from codemods.analysis.syntax import is_constant, is_pure, last_name
 from codemods.edits import Unwrap
 from codemods.migration import guards
@@ -69,7 +69,7 @@ def remove_imports(file: AmpFile, answers: dict[ast.expr, bool], patch: Patch) -
     guards.settle(file, answers, patch)
 
 
-def _remove_guard(file: AmpFile, guard: ast.Try, patch: Patch) -> dict[ast.expr, bool]:
+def _remove_guard(file: AmpFile, guard: Try, patch: Patch) -> dict[ast.expr, bool]:
     """Returns the tests of the guard's flag that only served to stop the program."""
     if (
         guards.other_imports(file, guard)
@@ -111,17 +111,17 @@ def _remove_guard(file: AmpFile, guard: ast.Try, patch: Patch) -> dict[ast.expr,
     return answers
 
 
-def _has_remarks(file: AmpFile, guard: ast.Try) -> bool:
+def _has_remarks(file: AmpFile, guard: Try) -> bool:
     """Whether its body has comments other than those that silence a linter about the import."""
     lines = file.module.source.lines[guard.lineno : guard.body[-1].end_lineno]
     return any(re.match(r"\s*#(?!\s*(?:noinspection|pylint|noqa|type:))", line) for line in lines)
 
 
-def _in_handler(guard: ast.Try, node: ast.AST, patch: Patch) -> bool:
+def _in_handler(guard: Try, node: ast.AST, patch: Patch) -> bool:
     return any(patch.program.contains(handler, node) for handler in guard.handlers)
 
 
-def _only_guards_import(guard: ast.Try, patch: Patch) -> bool:
+def _only_guards_import(guard: Try, patch: Patch) -> bool:
     """Whether its handlers are dead once the import has gone."""
     caught = {last_name(n) for h in guard.handlers for n in (ast.walk(h.type) if h.type else [h])}
     if caught <= {"ImportError", "ModuleNotFoundError"}:

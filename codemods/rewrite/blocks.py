@@ -219,7 +219,7 @@ def _replaced(old: Statement, new: list[Statement]) -> list[Line]:
 
 
 def _unwrapped(old: Any, edit: Unwrap) -> list[Line]:
-    if isinstance(old, cst.Try):
+    if isinstance(old, cst.Try | cst.TryStar):
         return [*_contents(old.body), *(_contents(old.orelse.body) if old.orelse else [])]
     kept: list[Line] = []
     if edit.keep == "body":

@@ -34,7 +34,7 @@ from codemods.analysis.native.flow import (
     mentions,
     rebuilt_call,
 )
-from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.scopes import Function, Try, bound_name
 from codemods.edits import Append, Code, Edit, Remove, Replace
 from codemods.model import Finding, Fix, Options
 
@@ -81,7 +81,7 @@ def _warns(module: Module, node: ast.expr, name: str) -> bool:
             return False
         if isinstance(outer, ast.Call) and last_name(outer.func) in ("isinstance", "issubclass"):
             return False
-        is_choice = isinstance(outer, ast.If | ast.IfExp | ast.Try)
+        is_choice = isinstance(outer, ast.If | ast.IfExp | Try)
         if is_choice and any(_is_new(module, part, name) for part in _other_arms(outer, inner)):
             return False
         inner = outer
@@ -163,7 +163,7 @@ def _is_leftover(module: Module, alias: ast.alias) -> bool:
     path, name, statement = import_path(module, alias), bound_name(alias), module.statement(alias)
     if not (re.fullmatch(_OLD, path) or path == "torch.cuda.amp") or name in (None, "*", "torch"):
         return False
-    if isinstance(module.parent(statement), ast.Try | ast.ExceptHandler):  # It probes the version.
+    if isinstance(module.parent(statement), Try | ast.ExceptHandler):  # It probes the version.
         return False
     # By the text, which also sees `__all__` and annotations in quotes.
     first, last = statement.lineno - 1, statement.end_lineno

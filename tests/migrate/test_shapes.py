@@ -1,6 +1,7 @@
 """Each shape of training code goes where it should, and then trains as it does on the shim."""
 
 import re
+import sys
 
 import pytest
 
@@ -22,6 +23,8 @@ import toy
 
 @pytest.mark.parametrize("case", harness.load_cases("shapes.toml"))
 def test_shape(case, tmp_path):
+    if sys.version_info < tuple(case.get("python", ())):
+        pytest.skip("needs newer syntax")
     files = {name: PRELUDE + text for name, text in case["files"].items()}
     reference = harness.write(tmp_path / "reference", files)
     folder = harness.write(tmp_path / "migrated", files)

@@ -11,7 +11,7 @@ from codemods.analysis.apex_parts import catalogue
 from codemods.analysis.apex_parts.uses import Import, apex_imports
 from codemods.analysis.module import Module
 from codemods.analysis.native.flow import last_name, surroundings
-from codemods.analysis.scopes import bound_name
+from codemods.analysis.scopes import Try, bound_name
 
 _CATCHES = frozenset({"ImportError", "ModuleNotFoundError", "Exception", "BaseException"})
 
@@ -19,7 +19,7 @@ _CATCHES = frozenset({"ImportError", "ModuleNotFoundError", "Exception", "BaseEx
 class Guard(NamedTuple):
     """A ``try`` that catches a failed import, or a ``with suppress(ImportError)``."""
 
-    node: ast.Try | ast.With
+    node: Try | ast.With
     handlers: tuple[ast.ExceptHandler, ...]
 
     @property
@@ -103,7 +103,7 @@ def groups(module: Module) -> Iterator[Group]:
 def guard_of(module: Module, statement: ast.stmt) -> Guard | None:
     inner: ast.AST = statement
     for outer in surroundings(module, statement):
-        if isinstance(outer, ast.Try) and inner in outer.body:
+        if isinstance(outer, Try) and inner in outer.body:
             if handlers := tuple(h for h in outer.handlers if not h.type or _catches(h.type)):
                 return Guard(outer, handlers)
         elif isinstance(outer, ast.With) and any(map(_catches, outer.items)):

@@ -12,6 +12,7 @@ from codemods.analysis.apex_parts.uses import Import, Use
 from codemods.analysis.imports import library_name
 from codemods.analysis.module import Module
 from codemods.analysis.native.flow import rebuilt_call
+from codemods.analysis.scopes import Try
 from codemods.edits import Append, Edit, Insert, Remove, Replace, Unwrap
 
 
@@ -29,7 +30,7 @@ def edits_for(plan: Plan, group: Group) -> list[Edit]:
         if _is_renamed(module, item):
             edits += [Replace(use.root, "amp_shim") for use in item.uses]
     for guard in group.guards:
-        if isinstance(guard.node, ast.Try) and _is_dead(plan, group, guard):
+        if isinstance(guard.node, Try) and _is_dead(plan, group, guard):
             edits.append(Unwrap(guard.node))
     return edits
 
@@ -111,7 +112,7 @@ def _is_renamed(module: Module, item: Import) -> bool:
 def _is_dead(plan: Plan, group: Group, guard: Guard) -> bool:
     """Whether a ``try`` is only about apex, and either stops anyway or has nothing left to try."""
     node = guard.node
-    assert isinstance(node, ast.Try)
+    assert isinstance(node, Try)
     if plan.kept or node.finalbody or not (guard.stops or not (plan.to_shim or group.flags)):
         return False
     ours = {item.alias for item in group.imports}

@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, get_args
 from weakref import WeakKeyDictionary
 
 from codemods.analysis.module import Module
-from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.scopes import Function, Try, bound_name
 from codemods.source import Source
 
 _Definition: TypeAlias = Function | ast.ClassDef
@@ -114,7 +114,8 @@ def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
                 stack += reversed(block)
 
 
-_COMPOUND = {ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Match}
+_COMPOUND = {ast.If, ast.For, ast.AsyncFor, ast.While, ast.With, ast.AsyncWith, ast.Match}
+_COMPOUND.update(get_args(Try) or [ast.Try])
 
 
 def bindings(body: list[ast.stmt]) -> dict[str, list[ast.stmt]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING
 
-from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.scopes import Function, Try, bound_name
 from codemods.analysis.views import (
     conditions,
     containers,
@@ -85,7 +85,7 @@ def _statement(run: Run, frame: Frame, node: ast.stmt) -> None:
                 _leave(run, frame.raises)
         case ast.Global(names) | ast.Nonlocal(names):
             frame.foreign.update(names)
-        case _ if hasattr(node, "handlers"):
+        case _ if isinstance(node, Try):
             _try(run, frame, node)
         case _:
             _define(run, frame, node)
@@ -209,29 +209,29 @@ def _with(run: Run, frame: Frame, node: ast.With | ast.AsyncWith) -> None:
         execute(run, frame, node.body)
 
 
-def _try(run: Run, frame: Frame, node: ast.stmt) -> None:
-    handlers: list[ast.ExceptHandler] = getattr(node, "handlers", [])
-    final: list[ast.stmt] = getattr(node, "finalbody", [])
+def _try(run: Run, frame: Frame, node: Try) -> None:
     exits, raises = len(frame.exits), len(frame.raises)
     failures = [run.state.copy()]
-    for statement in getattr(node, "body", []):
+    for statement in node.body:
         execute(run, frame, [statement])
         failures.append(run.state.copy())
-    execute(run, frame, getattr(node, "orelse", []))
+    execute(run, frame, node.orelse)
     ends = [run.state]
     early = [state.copy() for state in (*frame.exits[exits:], *frame.raises[raises:])]
     failed = join(failures[0], [*failures[1:], *early])
-    for handler in handlers:
+    for handler in node.handlers:
         run.state = failed.copy()
         if handler.name:
             run.state.variables[frame, handler.name] = (OTHER,)
         execute(run, frame, handler.body)
         ends.append(run.state)
-    if final:  # It runs on the ways out too, which do not go on to the next statement.
+        if not isinstance(node, ast.Try):  # One `except*` clause may run after another.
+            failed = join(failed, [run.state.copy(), *map(State.copy, frame.raises[raises:])])
+    if node.finalbody:  # It runs on the ways out too, which do not go on to the next statement.
         run.state = failed
-        execute(run, frame, final)
+        execute(run, frame, node.finalbody)
     run.state = join(ends[0], ends[1:])
-    execute(run, frame, final)
+    execute(run, frame, node.finalbody)
 
 
 def _match(run: Run, frame: Frame, node: ast.Match) -> None:
