@@ -12,7 +12,7 @@ def run() -> None:
     from codemods.cli import main
 
     try:
-        main()
+        heap.on_a_roomy_stack(main)
     except SystemExit as end:
         # Files are written and workers have ended. Taking the interpreter apart only costs time.
         with suppress(AttributeError, OSError):  # Python reports a stream that fails.
