@@ -73,10 +73,12 @@ def blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
 
 def flatten(statements: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
     """Statements and those nested in them, in source order."""
-    for statement in statements:
+    stack = list(statements)[::-1]  # Not by recursion: each `elif` is one level deeper.
+    while stack:
+        statement = stack.pop()
         yield statement
-        for block in blocks(statement):
-            yield from flatten(block)
+        for block in reversed(blocks(statement)):
+            stack += reversed(block)
 
 
 def expressions(statement: ast.stmt) -> Sequence[ast.expr]:

@@ -6,9 +6,9 @@ import ast
 from typing import TYPE_CHECKING
 
 from codemods.analysis.scopes import Function
+from codemods.analysis.syntax import flatten
 from codemods.analysis.views import functions, tensors
 from codemods.analysis.views.hints import last_name
-from codemods.analysis.views.outline import statements
 from codemods.analysis.views.state import Frame
 from codemods.analysis.views.symbols import extended
 from codemods.analysis.views.values import (
@@ -135,7 +135,7 @@ def _reassigned(run: Run, cls: Class) -> set[str]:
             target.attr
             for method in cls.node.body
             if isinstance(method, Function) and method.name != "__init__"
-            for statement in statements(method.body)
+            for statement in flatten(method.body)
             for group in getattr(statement, "targets", [getattr(statement, "target", None)])
             for target in getattr(group, "elts", [group])
             if isinstance(target, ast.Attribute)

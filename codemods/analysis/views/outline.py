@@ -13,11 +13,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple, TypeAlias, get_args
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from codemods.analysis.module import Module
-from codemods.analysis.scopes import Function, Try, bound_name
+from codemods.analysis.scopes import Function, bound_name
+from codemods.analysis.syntax import flatten
 from codemods.source import Source
 
 _Definition: TypeAlias = Function | ast.ClassDef
@@ -83,7 +84,7 @@ class Outline:
     def _defined_in(self, node: ast.Module | _Definition) -> list[_Definition]:
         if node not in self._inner:
             body = [] if isinstance(node, Function) and not self._holds_def(node) else node.body
-            self._inner[node] = [s for s in statements(body) if isinstance(s, _Definition)]
+            self._inner[node] = [s for s in flatten(body) if isinstance(s, _Definition)]
         return self._inner[node]
 
     def _holds_def(self, function: Function) -> bool:
@@ -100,28 +101,10 @@ def outline(module: Module) -> Outline:
     return _outlines[module]
 
 
-def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements of one scope, in source order."""
-    stack = list(body)[::-1]
-    while stack:
-        statement = stack.pop()
-        yield statement
-        if type(statement) in _COMPOUND:
-            arms = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-            blocks = [getattr(statement, "body", []), *(arm.body for arm in arms)]
-            blocks += [getattr(statement, "orelse", []), getattr(statement, "finalbody", [])]
-            for block in reversed(blocks):
-                stack += reversed(block)
-
-
-_COMPOUND = {ast.If, ast.For, ast.AsyncFor, ast.While, ast.With, ast.AsyncWith, ast.Match}
-_COMPOUND.update(get_args(Try) or [ast.Try])
-
-
 def bindings(body: list[ast.stmt]) -> dict[str, list[ast.stmt]]:
     """For each name, the imports, definitions and assignments of one scope that bind it."""
     found: dict[str, list[ast.stmt]] = defaultdict(list)
-    for statement in statements(body):
+    for statement in flatten(body):
         nodes: Iterable[ast.AST] = [statement]
         if isinstance(statement, ast.Import | ast.ImportFrom):
             nodes = statement.names
