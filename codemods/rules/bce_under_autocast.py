@@ -25,8 +25,8 @@ from codemods.analysis.native.flow import mentions
 from codemods.model import Finding, Options
 
 CODE = "AMP007"
-# One literal in front keeps the search fast.
-TRIGGERS = (r"""ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy\b)(?!["'])""",)
+# Either name, where it may be called or imported as another. A literal in front is found quickest.
+TRIGGERS = (r"ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy)[\s\\)]*(?:[(#]|\bas\b)",)
 
 
 def check(module: Module, options: Options) -> Iterator[Finding]:

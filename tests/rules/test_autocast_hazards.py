@@ -24,6 +24,11 @@ def network(*lines, head=""):
 
 FORWARDS = {
     "functional": ["F.binary_cross_entropy(q, k)  # AMP007"],
+    "under another name": [
+        "from torch.nn.functional import binary_cross_entropy as bce",
+        "bce(q, k)  # AMP007",
+    ],
+    "in brackets": ["(F.binary_cross_entropy)(q, k)  # AMP007"],
     "with logits": ["F.binary_cross_entropy_with_logits(q, k)"],
     "autocast off": [
         "with torch.autocast('cuda', enabled=False):",
@@ -39,6 +44,28 @@ FORWARDS = {
     "by its name": ["scores = self.f(q)", "torch.full_like(scores, 100_000)  # AMP008"],
     "just past the range": ["torch.bmm(q, k).fill_(65505)  # AMP008"],
     "local constant": ["low = -1e30", "torch.mm(q, k).new_full((2,), low)  # AMP008"],
+    "hexadecimal": ["(q @ k).masked_fill(mask, -0xFFFFF)  # AMP008"],
+    "constant on a line of its own": [
+        "low = (  # not -inf",
+        "    -1e9",
+        ")",
+        "(q @ k).masked_fill(mask, low)  # AMP008",
+    ],
+    "bracket in a string": ["(q @ k).masked_fill(mask[':)'], -1e9)  # AMP008"],
+    "bracket in a comment": [
+        "(q @ k  # AMP008",
+        ").masked_fill(mask,  # 1) padding",
+        "    -1e9)",
+    ],
+    "comment after a name": [
+        "low = -1e9",
+        "(q @ k  # AMP008",
+        ").masked_fill(mask, low  # for padding.",
+        ")",
+    ],
+    "value before the mask": ["low = -1e9", "(q @ k).masked_fill(value=low, mask=mask)  # AMP008"],
+    "mask chosen by a test": ["(q @ k).masked_fill(mask if q.ndim else k, -1e9)  # AMP008"],
+    "value chosen by a test": ["(q @ k).masked_fill(mask, -1e9 if self.wide else -1e4)"],
     "values that fit": [
         "(q @ k).masked_fill(mask, -65504)",
         "(q @ k).masked_fill(mask, float('-inf'))",

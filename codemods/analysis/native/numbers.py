@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 
 from codemods.analysis.module import Module
 from codemods.analysis.names import definitions
 from codemods.analysis.native.flow import assigned, last_name, stores
 
 # One literal in front keeps the search fast.
-_FILL = r"ll(?:(?<=_fill)_?|(?<=\.fill)_|(?<=full)_like|(?<=new_full))\s*\("
+_FILL = r"ll(?:(?<=_fill)_?|(?<=new_full)|(?P<value_first>(?<=\.fill)_|(?<=full)_like))\s*\("
+#: A bracket or a comma, or else a comment or a string, in which those do not count.
+_MARK = r"""(?s)[][(){},]|#[^\r\n]*|('{3}|"{3}|'|")(?:\\.|[^\\])*?\1"""
+_NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+_CONDITIONAL = r"[^([{]*\sif\s"
+_LAST_NAME = r"([A-Za-z_]\w*)[\s\\)]*(?:[,+-]|$)"
+_ASSIGNED = r"\b(?::.*?)? *=(?:[\s\\(]|#.*)*(.*)"
 _LITERAL = r"(?<![\w.])\.?\d[\d_.]*(?:[eE][+-]?\d+)?"
-_POWER_OR_CONSTANT = r"\*\*(?![A-Za-z_])|\b[A-Z_][A-Z_\d]+\b(?![.(])"
+_POWER_OR_CONSTANT = r"\*\*(?![A-Za-z_])|\b(?:0[bBoOxX]|[A-Z_][A-Z_\d]+\b(?![.(]))"
 HALF_MAX = 65504
 
 
 def may_fill_with_large_number(text: str) -> bool:
     """Whether the arguments of a fill hold what `number` could find too large for float16."""
-    for match in re.finditer(_FILL, text):
-        arguments = _up_to_closing(text, match.end())
-        names = set(re.findall(r"([A-Za-z_]\w*)[\s)]*(?:[,+-]|$)", arguments))
-        lines = (line for name in names for line in re.findall(rf"{name}\b(?::.*?)? *=(.*)", text))
-        if _may_be_large(arguments) or any(map(_may_be_large, lines)):
-            return True
-    return False
+    names: set[str] = set()
+    for fill in re.finditer(_FILL, text):
+        for position, argument in enumerate(_arguments(text, fill.end())):
+            may_be_value = position or fill["value_first"] or "=" in argument
+            if may_be_value and not re.match(_CONDITIONAL, argument):
+                if _may_be_large(argument):
+                    return True
+                names.update(re.findall(_LAST_NAME, argument))
+    return any(_may_be_large(code) for name in names for code in re.findall(name + _ASSIGNED, text))
 
 
-def _up_to_closing(text: str, start: int) -> str:
-    depth = 1
-    for bracket in re.compile(r"[()]").finditer(text, start):
-        depth += 1 if bracket[0] == "(" else -1
+def _arguments(text: str, start: int) -> Iterator[str]:
+    """The arguments of the call whose bracket opens before ``start``, less comments and strings."""
+    depth, argument = 1, ""
+    for mark in re.compile(_MARK).finditer(text, start):
+        argument += text[start : mark.start()]
+        start = mark.end()
+        depth += _NESTING.get(mark[0], 0)
+        if depth == 0 or (depth == 1 and mark[0] == ","):
+            yield argument
+            argument = ""
+        elif mark[0] in _NESTING or mark[0] == ",":
+            argument += mark[0]
         if depth == 0:
-            return text[start : bracket.start()]
-    return ""
+            return
 
 
 def _may_be_large(code: str) -> bool:
