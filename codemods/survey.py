@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class Survey:
         #: Rules share triggers, and most files fail every first one.
         self._first_triggers = {rule.triggers[0] for rule in rules if rule.check and rule.triggers}
         self._has_untriggered = any(rule.check and not rule.triggers for rule in rules)
+        #: Triggers see only the text, and a repository often holds several copies of a library.
+        self._rules_for: dict[str, list[Rule]] = {}
 
     def targets(self, pace: Pace) -> dict[Path, Checked]:
         checked = {}
@@ -61,7 +64,9 @@ class Survey:
     def file(self, path: Path) -> Checked:
         try:
             with blamed_on(path, "the search for candidates"):
-                rules = self._triggered(self.project.source(path).text)
+                text = self.project.source(path).text
+                if (rules := self._rules_for.get(text)) is None:
+                    rules = self._rules_for[text] = self._triggered(text)
         except FileError as error:
             return Checked(path, error=error)
         if not rules:
@@ -120,7 +125,8 @@ class Survey:
             pool = ProcessPoolExecutor(count, initializer=_start, initargs=(self, paths))
             try:
                 # Paths are slow to pickle, and of most files there is nothing to say.
-                for checked in pool.map(_check, range(len(paths)), chunksize=_BATCH):
+                batches = (slice(start, start + _BATCH) for start in range(0, len(paths), _BATCH))
+                for checked in chain.from_iterable(pool.map(_check, batches)):
                     yield checked or Checked(paths[done])
                     done += 1
             finally:
@@ -174,10 +180,13 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _check(index: int) -> Checked | None:
+def _check(batch: slice) -> list[Checked | None]:
     with limits.room_to_recurse():
-        checked = _survey.file(_paths[index])
-    if checked == Checked(checked.path):
+        return [_portable(_survey.file(path)) for path in _paths[batch]]
+
+
+def _portable(checked: Checked) -> Checked | None:
+    if not (checked.findings or checked.error or checked.reads):
         return None
     # Edits point at nodes of this process's trees, which mean nothing to the parent.
     bare = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
