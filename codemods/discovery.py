@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,13 +36,13 @@ def discover(arguments: Iterable[Path], overrides: Mapping[str, Any]) -> Discove
         excludes = _Excludes(root, overrides.get("exclude", ()), files)
         targets: dict[Settings, list[Path]] = defaultdict(list)
         paths = (file for path in named for file in (walk(path) if path.is_dir() else [path]))
-        for path in _distinct(paths, excludes, seen):
-            nearest = files.above(path.parent)
-            targets[nearest[0].settings if nearest else _DEFAULTS].append(path)
+        for name, neighbours in groupby(_distinct(paths, excludes, seen), os.path.dirname):
+            nearest = files.above(Path(name))
+            targets[nearest[0].settings if nearest else _DEFAULTS] += neighbours
         for settings, group in targets.items():
             found.projects.append((Project(root, group, walk), _overridden(settings, overrides)))
         for folder, reason in walk.unreadable.items():
-            if not excludes.hold_for(folder / "*"):
+            if not excludes.hold_for(os.path.join(folder, "*")):
                 found.errors.append(FileError(folder, f"cannot be listed: {reason}"))
     return found
 
@@ -59,11 +60,12 @@ def _distinct(paths: Iterable[Path], excludes: _Excludes, seen: set[str]) -> lis
     """One path for each file, and not a link if there is a choice."""
     resolved = cache(os.path.realpath)
     kept = []
-    wanted = ((os.path.islink(p), str(p), p) for p in paths if not excludes.hold_for(p))
+    named = ((str(path), path) for path in paths)
+    wanted = ((os.path.islink(n), n, path) for n, path in named if not excludes.hold_for(n))
     for is_link, name, path in sorted(wanted):
         folder, base = os.path.split(name)
         real = os.path.realpath(name) if is_link else os.path.join(resolved(folder), base)
-        if real not in seen and not (is_link and excludes.hold_for(Path(real))):
+        if real not in seen and not (is_link and excludes.hold_for(real)):
             seen.add(real)
             kept.append(path)
     return kept
@@ -79,20 +81,29 @@ class _Excludes:
         # What a shell completes, such as ../other/vendor, is a path and not a pattern.
         self._paths = {Path(os.path.abspath(text)) for text in patterns if os.path.exists(text)}
         self._by_file: dict[SettingsFile, Patterns] = {}
-        self._by_folder: dict[Path, list[Patterns] | None] = {}
+        self._by_folder: dict[str, list[Patterns] | None] = {}
+        self._covered: dict[Path, bool] = {}
 
-    def hold_for(self, path: Path) -> bool:
-        folder = path.parent
+    def hold_for(self, path: str) -> bool:
+        folder = os.path.dirname(path)
         if folder not in self._by_folder:
-            self._by_folder[folder] = self._patterns_in(folder)
+            self._by_folder[folder] = self._patterns_in(Path(folder))
         patterns = self._by_folder[folder]
-        return (
-            patterns is None or path in self._paths or any(p.verdict(str(path)) for p in patterns)
-        )
+        if patterns is None or (self._paths and Path(path) in self._paths):
+            return True
+        return any(p.verdict(path) for p in patterns)
+
+    def _cover(self, folder: Path) -> bool:
+        """Whether a folder is excluded as a whole."""
+        if folder not in self._covered:
+            parent = folder.parent
+            is_below = parent != folder and self._cover(parent)
+            self._covered[folder] = is_below or folder in self._paths or is_apex_package(folder)
+        return self._covered[folder]
 
     def _patterns_in(self, folder: Path) -> list[Patterns] | None:
         """None if the whole folder is excluded."""
-        if any(f in self._paths or is_apex_package(f) for f in (folder, *folder.parents)):
+        if self._cover(folder):
             return None
         files = [file for file in self._files.above(folder) if file.settings.exclude]
         for file in files:
