@@ -13,8 +13,7 @@ _NOQA = r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s]*)*))?"
 
 
 def silences(source: Source, finding: Finding) -> bool:
-    # Telling comments from strings is slow, and most of these stand above, among the imports.
-    if finding.line > _last_mention(source.text):
+    if not _may_reach(source.text, finding.line):  # Telling comments from strings is slow.
         return False
     for match in re.finditer(_NOQA, _comments(source.text).get(finding.line, "")):
         if match["codes"] is None:
@@ -31,11 +30,20 @@ def _codes(words: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\b[A-Z]{3,}[0-9]*\b", words.upper()))
 
 
+def _may_reach(text: str, line: int) -> bool:
+    """Whether a line holds the word, or a later one that may continue it does."""
+    return any(n == line or (n > line and continues) for n, continues in _mentions(text))
+
+
 @lru_cache(maxsize=8)
-def _last_mention(text: str) -> int:
-    """The last line that holds the word, or 0."""
-    before, word, _ = text.lower().rpartition("noqa")
-    return len(split_lines(before + word))
+def _mentions(text: str) -> list[tuple[int, bool]]:
+    """Each line with the word, and whether it may end a string or follows a backslash."""
+    lines = ["", *split_lines(lower)] if "noqa" in (lower := text.lower()) else []
+    return [
+        (number, '"' in line or "'" in line or lines[number - 1].rstrip().endswith("\\"))
+        for number, line in enumerate(lines)
+        if "noqa" in line
+    ]
 
 
 @lru_cache(maxsize=8)
