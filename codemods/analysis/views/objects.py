@@ -6,9 +6,9 @@ import ast
 from typing import TYPE_CHECKING
 
 from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import flatten
 from codemods.analysis.views import functions, tensors
 from codemods.analysis.views.hints import last_name
+from codemods.analysis.views.outline import outline
 from codemods.analysis.views.state import Frame
 from codemods.analysis.views.symbols import extended
 from codemods.analysis.views.values import (
@@ -56,7 +56,7 @@ def member(run: Run, instance: Instance, name: str) -> Values:
         is_own = name in run.symbols.members(instance.cls)
         return bind(run.symbols.member(instance.cls, name), instance) if is_own else ()
     values = _attributes(run, instance).get(name, ())
-    if name in _reassigned(run, instance.cls):
+    if _is_reassigned(run, instance.cls, name):
         values = union(values, unknown())
     if not values:
         return bind(run.symbols.member(instance.cls, name), instance)
@@ -127,17 +127,10 @@ def _attributes(run: Run, instance: Instance) -> dict[str, Values]:
     return instance.attributes
 
 
-def _reassigned(run: Run, cls: Class) -> set[str]:
-    """The attributes that may no longer be what ``__init__`` made them."""
+def _is_reassigned(run: Run, cls: Class, name: str) -> bool:
+    """Whether an attribute may no longer be what ``__init__`` made it."""
     known = run.context.reassigned
-    if cls not in known:
-        known[cls] = {
-            target.attr
-            for method in cls.node.body
-            if isinstance(method, Function) and method.name != "__init__"
-            for statement in flatten(method.body)
-            for group in getattr(statement, "targets", [getattr(statement, "target", None)])
-            for target in getattr(group, "elts", [group])
-            if isinstance(target, ast.Attribute)
-        }
-    return known[cls]
+    if (cls, name) not in known:
+        methods = (m for m in cls.node.body if isinstance(m, Function) and m.name != "__init__")
+        known[cls, name] = outline(cls.module).any_assigns(methods, name)
+    return known[cls, name]

@@ -42,6 +42,8 @@ class Outline:
         self._tree, self._source = tree, source
         self.names = bindings(tree.body)
         self._inner: dict[ast.AST, list[_Definition]] = {}
+        self._texts: dict[Function, str] = {}
+        self._assigned: dict[Function, set[str]] = {}
 
     def around(self, line: int) -> list[Function]:
         """The functions that hold a line, outermost first."""
@@ -53,6 +55,17 @@ class Outline:
     def defines(self, name: str) -> bool:
         """Whether any function of the file has this name."""
         return name in self._after_def and any(f.name == name for f in self.functions)
+
+    def any_assigns(self, functions: Iterable[Function], attribute: str) -> bool:
+        """Whether one of the functions assigns an attribute of this name, on any object."""
+        for function in functions:
+            _, *rests = self._text(function).split(attribute)
+            if rests and not all(rest.startswith((".", "(", "[")) for rest in rests):
+                if function not in self._assigned:
+                    self._assigned[function] = _assigned_attributes(function)
+                if attribute in self._assigned[function]:
+                    return True
+        return False
 
     @cached_property
     def _after_def(self) -> set[str]:
@@ -88,8 +101,13 @@ class Outline:
         return self._inner[node]
 
     def _holds_def(self, function: Function) -> bool:
-        lines = self._source.lines[function.lineno : function.end_lineno]
-        return _DEF.search("".join(lines)) is not None
+        return len(_DEF.findall(self._text(function))) > 1
+
+    def _text(self, function: Function) -> str:
+        if function not in self._texts:
+            lines = self._source.lines[function.lineno - 1 : function.end_lineno]
+            self._texts[function] = "".join(lines)
+        return self._texts[function]
 
 
 _outlines: WeakKeyDictionary[Module, Outline] = WeakKeyDictionary()
@@ -115,3 +133,13 @@ def bindings(body: list[ast.stmt]) -> dict[str, list[ast.stmt]]:
         for name in filter(None, map(bound_name, nodes)):
             found[name].append(statement)
     return dict(found)
+
+
+def _assigned_attributes(function: Function) -> set[str]:
+    return {
+        target.attr
+        for statement in flatten(function.body)
+        for group in getattr(statement, "targets", [getattr(statement, "target", None)])
+        for target in getattr(group, "elts", [group])
+        if isinstance(target, ast.Attribute)
+    }

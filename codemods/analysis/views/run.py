@@ -29,8 +29,8 @@ class Context:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.symbols = Symbols(module.project, self._evaluate)
-        #: For each class, the attributes that it assigns anywhere but in ``__init__``.
-        self.reassigned: dict[Class, set[str]] = {}
+        #: Whether a class assigns an attribute anywhere but in ``__init__``.
+        self.reassigned: dict[tuple[Class, str], bool] = {}
         #: For each class, the ``self`` of its methods where the caller is unknown.
         self.instances: dict[Class, Instance] = {}
         #: The functions and calls to enter even if they are handed no piece.
