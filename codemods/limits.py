@@ -9,7 +9,6 @@ import ast
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
 
 MEGABYTE = 1_000_000
 MAX_CODE_SIZE = 10 * MEGABYTE
@@ -48,9 +47,11 @@ def may_be_deep(text: str) -> bool:
     return len(text) - text.count(" ") - text.count("\n") + 2 > MAX_DEPTH
 
 
-def line_past_depth(tree: ast.Module, lines: Sequence[str]) -> int | None:
-    """The line of a node that lies deeper than the limit, if there is one."""
-    starts = [0, *accumulate(map(len, lines))]
+def line_past_depth(tree: ast.Module, starts: Sequence[int]) -> int | None:
+    """The line of a node that lies deeper than the limit, if there is one.
+
+    ``starts`` holds the offset of each line in the text, and then the text's length.
+    """
     stack: list[tuple[ast.AST, int, int]] = [(tree, 0, 1)]
     while stack:
         node, depth, line = stack.pop()

@@ -10,7 +10,7 @@ import warnings
 from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from tokenize import detect_encoding
 from typing import NamedTuple
@@ -91,6 +91,10 @@ class Source:
     def lines(self) -> list[str]:
         return split_lines(self.text)
 
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *accumulate(map(len, self.lines))]
+
     def column(self, line: int, offset: int) -> int:
         """Turn an ``ast`` offset, which counts UTF-8 bytes, into a count of characters."""
         text = self.lines[line - 1]
@@ -100,8 +104,9 @@ class Source:
         """Where a line of ``text`` lies, if this is a notebook."""
         return None
 
-    def parse(self) -> ast.Module:
-        """Raises FileError."""
+    def parse(self, excerpt: str | None = None) -> ast.Module:
+        """The whole text, or parts of it that keep their line numbers. Raises FileError."""
+        text = self.text if excerpt is None else excerpt
         if self.defect:
             raise self.defect
         if len(self.text) > limits.MAX_CODE_SIZE:
@@ -110,14 +115,14 @@ class Source:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The code's own invalid escapes are not our news.
-                tree = limits.parse(self.text)
+                tree = limits.parse(text)
         except SyntaxError as error:
             raise self._syntax_error(error.msg, error.lineno) from error
         except ValueError as error:
             raise self._syntax_error(str(error), None) from error
         except (RecursionError, MemoryError) as error:  # The parser's two words for a full stack.
             raise FileError(self.path, limits.TOO_DEEP) from error
-        if limits.may_be_deep(self.text) and (line := limits.line_past_depth(tree, self.lines)):
+        if limits.may_be_deep(text) and (line := limits.line_past_depth(tree, self._line_starts)):
             raise FileError(self.path, limits.TOO_DEEP, line)
         return tree
 

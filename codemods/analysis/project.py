@@ -170,10 +170,16 @@ class Project:
             return self._canonical(found)
         return None
 
+    def folders_from(self, folder: Path) -> list[Path]:
+        """A folder and those above it, as far as they are the project's."""
+        if not folder.is_relative_to(self.root):
+            return []
+        return [folder, *folder.parents[: len(folder.parts) - len(self.root.parts)]]
+
     def _import_path(self, home: Path) -> list[Path]:
         """Scripts run from many folders, so any folder above a file may be on ``sys.path``."""
         if home not in self._import_paths:
-            above = [f for f in (home, *home.parents) if f.is_relative_to(self.root)]
+            above = self.folders_from(home)
             beside = (folder / name for folder in above for name in ("src", "lib"))
             self._import_paths[home] = [*above, *filter(os.path.isdir, beside)]
         return self._import_paths[home]

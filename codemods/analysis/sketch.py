@@ -43,7 +43,7 @@ class Unread(ast.FunctionDef):
     def _parsed(self) -> ast.FunctionDef:
         opening = "" if self._text.startswith("def") else "if 1:"
         text = opening + "\n" * (self.lineno - 1) + self._text
-        node = self._source.with_text(text).parse().body[0]
+        node = self._source.parse(text).body[0]
         node = node.body[0] if isinstance(node, ast.If) else node
         assert isinstance(node, ast.FunctionDef)
         return node

@@ -74,8 +74,7 @@ class Import(NamedTuple):
 
 def apex_imports(module: Module, package: str = "apex") -> list[Import]:
     """The imports of ``package``, or of an extension of apex. Names start with ``apex``."""
-    folders = (f for f in module.path.parents if f.is_relative_to(module.project.root))
-    if any(map(is_apex_package, folders)):
+    if any(map(is_apex_package, module.project.folders_from(module.path.parent))):
         return []
     found = []
     for alias in module.nodes(ast.alias):

@@ -8,8 +8,7 @@ write to a name that a loop, an unpacking, a ``no_grad`` block or another file's
 from __future__ import annotations
 
 import re
-from bisect import bisect
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -53,7 +52,6 @@ _LAYERS = (r"self\.\w*(?:act|lu|LU|af)\w*", r"F\.\w*lu6?", r"act(?<!\wact)", r"r
 
 _POSITIONAL_FLAG = re.compile(r"LU6?\((?:[\d.e-]+, *)?True")
 
-_FUNCTION = re.compile(r"def ")
 _HEADER = re.compile(r"def (?!forward|__)(\w+)\(\s*(?:(?:self|cls),\s*)?(\w+)")
 
 
@@ -71,19 +69,30 @@ def find(text: str) -> tuple[int, ...]:
 
 def _suspects(text: str, writes: list[tuple[int, str]]) -> Iterator[int]:
     """The leads among the writes. A call of a function that writes its argument is one more."""
-    starts = [0, *(match.start() for match in _FUNCTION.finditer(text)), len(text)]
     writers: set[str] = set()
     while writes:
-        by_function: dict[int, dict[str, int]] = defaultdict(dict)
-        for offset, name in sorted(writes):
-            by_function[bisect(starts, offset)][name] = offset
-        writes = []
-        for index, names in by_function.items():
-            header = _HEADER.match(text, starts[index - 1])
+        functions, writes = _by_function(text, writes), []
+        for function, names in functions:
+            header = _HEADER.match(text, function.start)
             if header and header[2] in names and header[1] not in writers:
                 writers.add(header[1])
                 writes += _first_arguments(text, header[1])
-            yield from FunctionText(text, starts[index - 1], starts[index]).suspects(names)
+            yield from function.suspects(names)
+
+
+def _by_function(
+    text: str, writes: list[tuple[int, str]]
+) -> Iterator[tuple[FunctionText, dict[str, int]]]:
+    """Each function that holds writes, with the last write to each name."""
+    pending = deque(sorted(writes))
+    while pending:
+        first = pending[0][0]
+        start, end = text.rfind("def ", 0, first + len("def ")), text.find("def ", first + 1)
+        function, names = FunctionText(text, max(start, 0), end % (len(text) + 1)), {}
+        while pending and pending[0][0] < function.end:
+            offset, name = pending.popleft()
+            names[name] = offset
+        yield function, names
 
 
 def _first_arguments(text: str, callee: str) -> Iterator[tuple[int, str]]:
