@@ -72,6 +72,10 @@ class Index:
             self._visit(node.value, node, scope)
         elif kind is ast.Constant:
             pass
+        elif kind is ast.Call:
+            self._visit(node.func, node, scope)
+            for child in node.args + node.keywords:
+                self._visit(child, node, scope)
         elif kind in _SCOPED:
             self._visit_scoped(node, scope)
         else:
@@ -122,9 +126,11 @@ class Index:
         scope.redirects.get(name, scope).bindings[name].append(node)
 
 
-# The parser makes one instance of each context and operator, so they have no single parent.
+# The parser makes one instance of each context and operator, so they have no single parent. The
+# other fields hold text in every kind of node.
+_WITHOUT_CHILDREN = {"ctx", "op", "ops", "arg", "asname", "attr", "id", "kind", "type_comment"}
 _CHILD_FIELDS = {
-    kind: [name for name in kind._fields if name not in ("ctx", "op", "ops")]
+    kind: [name for name in kind._fields if name not in _WITHOUT_CHILDREN]
     for kind in vars(ast).values()
     if isinstance(kind, type) and issubclass(kind, ast.AST)
 }

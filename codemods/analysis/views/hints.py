@@ -28,7 +28,7 @@ def declared(annotation: ast.expr | None) -> Values:
     """The value of a parameter of which only the annotation is known."""
     if annotation is None:
         return (Data(Storage(shared=True, given=True)),)
-    text = ast.unparse(annotation).strip("'")
+    text = annotation.id if isinstance(annotation, ast.Name) else ast.unparse(annotation).strip("'")
     if optional := _OPTIONAL.fullmatch(text):
         text = "".join(filter(None, optional.groups()))
     if text in ("int", "float", "bool"):

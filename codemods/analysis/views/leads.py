@@ -16,8 +16,13 @@ from codemods.analysis.views import operations
 from codemods.analysis.views.tracing import NAME, FunctionText
 
 _TEXT = r"""[rbuf]{0,2}['"]"""
-#: Each scan of a whole file has its price. `str.find` is the quickest, and more so for long words.
-_CUTTING_WORDS = ("split", "chunk", "unbind", ".apply", "checkpoint(", "register_full_backward")
+#: Each scan of a whole file has its price, so one finds all the words that share a few letters.
+#: The group that matches begins where the word does.
+_CUTTING_WORDS = (
+    re.compile(r"pl(?:(?<=(spl))it|(?<=(\.appl))y)"),
+    re.compile(r"k(?:(?<=(chunk))|(?<=(check))point\(|(?<=(register_full_back))ward)"),
+    re.compile(r"bind(?<=(unbind))"),
+)
 #: Matches at one of those words.
 _PRODUCER = re.compile(
     r"split_with_sizes|unbind\b|register_full_backward|(?<!\w)(?<!def )chunk\("
@@ -112,7 +117,7 @@ def has_writing_layer(text: str) -> bool:
 
 
 def _cutting_words(text: str) -> list[int]:
-    return [offset for word in _CUTTING_WORDS for offset in _occurrences(text, word)]
+    return [m.start(m.lastindex or 0) for words in _CUTTING_WORDS for m in words.finditer(text)]
 
 
 def _occurrences(text: str, word: str) -> list[int]:
