@@ -149,9 +149,11 @@ def test_modules_are_freed_but_pending_fixes_stay_valid(folder, monkeypatch):
         ("old(  # noqa: TEST001\n)", True),
         ("old() + \\\n    1  # noqa: TEST001", True),
         ("old('''\n''')  # noqa: TEST001", True),
+        ("old() + \\\r\n    1  # noqa: TEST001\r\n", True),
         ("x = 1\rold()  # noqa: TEST001\r", True),
         ("old()  # noqa: TEST002, E501", False),
         ("old()  # noqa: T", False),
+        ("old()\nx = 'a'  # noqa: TEST001", False),
         ("old()  # noqa: E501 - see the test", False),
         ("old('# noqa: TEST001')", False),
         ("# noqa: TEST001\nold()", False),
@@ -167,6 +169,20 @@ def test_noqa_silences_a_finding_and_its_fix(folder, text, is_silent):
 def test_a_bare_noqa_does_not_hide_apex(folder):
     folder.write({"a.py": "from apex import amp  # noqa\n"})
     assert folder.flagged() == ["a.py"]
+
+
+def test_copies_of_a_file_share_the_search_and_are_each_checked(folder):
+    searched = []
+
+    def trigger(text):
+        searched.append(text)
+        return "old" in text
+
+    folder.write({"a.py": "old()\n", "b.py": "x\n", "copy/a.py": "old()\n", "copy/b.py": "x\n"})
+    [project] = discovery.projects([folder.path])
+    result = engine.check(project, [RULES[0]._replace(triggers=[trigger])], Options())
+    assert {f.path for f in result.remaining} == {folder.path / "a.py", folder.path / "copy/a.py"}
+    assert searched == ["old()\n", "x\n"]
 
 
 def many_files():
