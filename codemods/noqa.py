@@ -13,7 +13,9 @@ _NOQA = r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s]*)*))?"
 
 
 def silences(source: Source, finding: Finding) -> bool:
-    if not _may_reach(source.text, finding.line):  # Telling comments from strings is slow.
+    # Telling comments from strings is slow, and most of these are about other lines.
+    lines, last_continuation = _mentions(source.text)
+    if finding.line not in lines and finding.line > last_continuation:
         return False
     for match in re.finditer(_NOQA, _comments(source.text).get(finding.line, "")):
         if match["codes"] is None:
@@ -30,20 +32,18 @@ def _codes(words: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\b[A-Z]{3,}[0-9]*\b", words.upper()))
 
 
-def _may_reach(text: str, line: int) -> bool:
-    """Whether a line holds the word, or a later one that may continue it does."""
-    return any(n == line or (n > line and continues) for n, continues in _mentions(text))
-
-
 @lru_cache(maxsize=8)
-def _mentions(text: str) -> list[tuple[int, bool]]:
-    """Each line with the word, and whether it may end a string or follows a backslash."""
-    lines = ["", *split_lines(lower)] if "noqa" in (lower := text.lower()) else []
-    return [
-        (number, '"' in line or "'" in line or lines[number - 1].rstrip().endswith("\\"))
-        for number, line in enumerate(lines)
-        if "noqa" in line
-    ]
+def _mentions(text: str) -> tuple[set[int], int]:
+    """The lines that hold the word, and the last of them that may continue an earlier line."""
+    lower = text.lower()
+    lines = ["", *split_lines(lower)] if "noqa" in lower else []
+    found = {number for number, line in enumerate(lines) if "noqa" in line}
+    continuing = (
+        number
+        for number in found
+        if '"' in lines[number] or "'" in lines[number] or lines[number - 1].rstrip()[-1:] == "\\"
+    )
+    return found, max(continuing, default=0)
 
 
 @lru_cache(maxsize=8)

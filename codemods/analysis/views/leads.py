@@ -93,7 +93,7 @@ def _by_function(
     while pending:
         first = pending[0][0]
         start, end = text.rfind("def ", 0, first + len("def ")), text.find("def ", first + 1)
-        function, names = FunctionText(text, max(start, 0), end % (len(text) + 1)), {}
+        function, names = FunctionText(text, max(start, 0), len(text) if end < 0 else end), {}
         while pending and pending[0][0] < function.end:
             offset, name = pending.popleft()
             names[name] = offset
