@@ -3,36 +3,55 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from codemods.analysis.project import is_apex_package
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 SUFFIXES = (".py", ".pyw", ".ipynb")
 _INSTALLED = frozenset({"__pycache__", "dist-packages", "node_modules", "site-packages"})
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_WORD = re.compile(r"[\w.-]+")
 
 
 class Patterns:
     """Patterns in the syntax of ``.gitignore``, for the paths below one folder."""
 
     def __init__(self, folder: Path, lines: Iterable[str]) -> None:
-        from pathspec import GitIgnoreSpec
-
         self._prefix = os.path.join(folder, "")
-        patterns: list[Any] = []  # Their class differs between versions of pathspec.
-        for line in lines:
-            with suppress(ValueError):  # Git, too, passes over a line that makes no sense.
-                patterns += GitIgnoreSpec.from_lines([line]).patterns
-        self._spec = GitIgnoreSpec(patterns)
+        self._lines = [(_needed_word(line), line) for line in lines if line and line[0] != "#"]
 
     def verdict(self, path: str) -> bool | None:
         """True for a match, False for a negated one, else None. A folder ends in a slash."""
         if not path.startswith(self._prefix):
             return None
-        return self._spec.check_file(path[len(self._prefix) :]).include
+        name = path[len(self._prefix) :]
+        # A usual file has a hundred lines, of which one or two could match a given path.
+        lines = [line for word, line in self._lines if word in name]
+        return _spec(*lines).check_file(name).include if lines else None
+
+
+def _needed_word(line: str) -> str:
+    """Some text that is in every path which a pattern matches."""
+    return max(_WORD.findall(line.partition("[")[0]), key=len, default="")
+
+
+@cache
+def _spec(*lines: str) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
+    patterns: list[Any] = []  # Their class differs between versions of pathspec.
+    for line in lines:
+        with suppress(ValueError):  # Git, too, passes over a line that makes no sense.
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)
 
 
 #: The ignore files that hold in a folder, nearest first.

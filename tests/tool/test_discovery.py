@@ -1,8 +1,11 @@
 """Which files are looked at, and with which settings."""
 
 import os
+import random
+from pathlib import Path
 
 import pytest
+from pathspec import GitIgnoreSpec
 
 from codemods import discovery, walk
 
@@ -25,6 +28,23 @@ def test_folders_honour_ignore_files_as_git_does(folder):
     assert len(expected) == 5
     assert folder.flagged(".") == expected
     assert folder.flagged("src") == [name for name in expected if name.startswith("src/")]
+
+
+def test_passing_over_patterns_changes_no_verdict():
+    rng = random.Random(0)
+    words = ["a", "b", "ab", ".py", "-", "é"]
+    marks = ["*", "?", "/", "/", "**/", "/**", "[ab]", "[!a]", "[]a]", "\\a", "\\*", "\\#", " "]
+    verdicts = []
+    for _ in range(300):
+        drawn = ("".join(rng.choices(words + marks, k=rng.randint(1, 3))) for _ in range(6))
+        lines = [rng.choice(["", "", "!"]) + line for line in drawn if line.strip("/ ")]
+        patterns, whole = walk.Patterns(Path("top"), lines), GitIgnoreSpec.from_lines(lines)
+        for _ in range(10):
+            parts = ("".join(rng.choices([*words, "*", "#"], k=rng.randint(1, 2))) for _ in "abc")
+            name = os.path.join(*list(parts)[: rng.randint(1, 3)], *rng.choice([[], [""]]))
+            verdicts.append(patterns.verdict(os.path.join("top", name)))
+            assert verdicts[-1] == whole.check_file(name).include, (lines, name)
+    assert set(verdicts) == {True, False, None}
 
 
 def test_environments_and_copies_of_apex_are_skipped(folder):
