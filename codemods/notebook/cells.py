@@ -51,9 +51,11 @@ class Notebook(Source):
         if not self.cells:
             return self.raw
         pieces, end = [], 0
-        for cell, code in zip(self.cells, self._code_of_cells(), strict=True):
-            pieces += [self.raw[end : cell.start], layout.source_value(self.raw, cell, code)]
-            end = cell.end
+        places = layout.places(self.raw, self.cells)
+        for cell, place, code in zip(self.cells, places, self._code_of_cells(), strict=True):
+            if code != cell.code:
+                pieces += [self.raw[end : place.start], layout.source_value(self.raw, place, code)]
+                end = place.stop
         return "".join([*pieces, self.raw[end:]])
 
     def _code_of_cells(self) -> list[str]:
@@ -80,9 +82,9 @@ class Notebook(Source):
     @cached_property
     def _file_lines(self) -> list[int]:
         lines, line, position = [], 1, 0
-        for cell in layout.code_cells(self._json):
-            line += self._json.count("\n", position, cell.start)
-            position = cell.start
+        for place in layout.places(self._json, self.cells):
+            line += self._json.count("\n", position, place.start)
+            position = place.start
             lines.append(line)
         return lines
 

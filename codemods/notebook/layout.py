@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from codemods.source import split_lines
@@ -20,14 +19,10 @@ class _Value(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True)
-class CodeCell:
+class CodeCell(NamedTuple):
     #: Counted from 1 over cells of all types, as a reader would count them.
     number: int
     code: str
-    #: Where the value of its "source" lies in the JSON.
-    start: int
-    end: int
 
 
 def code_cells(raw: str) -> list[CodeCell]:
@@ -38,23 +33,27 @@ def code_cells(raw: str) -> list[CodeCell]:
     if not _language(document.get("metadata")).startswith(("python", "ipython")):
         return []
     cells = []
-    for number, cell in enumerate(_items(raw, _members(raw, raw.index("{"))["cells"].start), 1):
-        if not isinstance(cell.value, dict):
+    for number, cell in enumerate(document["cells"], 1):
+        if not isinstance(cell, dict):
             raise ValueError(f"cell {number} is not an object")
-        if cell.value.get("cell_type") == "code" and "source" in cell.value:
-            start, end, source = _members(raw, cell.start)["source"]
-            lines = source if isinstance(source, list) else [source]
+        if cell.get("cell_type") == "code" and "source" in cell:
+            lines = cell["source"] if isinstance(cell["source"], list) else [cell["source"]]
             if not all(isinstance(line, str) for line in lines):
                 raise ValueError(f"the source of cell {number} is not text")
-            cells.append(CodeCell(number, "".join(lines), start, end))
+            cells.append(CodeCell(number, "".join(lines)))
     return cells
 
 
-def source_value(raw: str, cell: CodeCell, code: str) -> str:
+def places(raw: str, cells: Sequence[CodeCell]) -> list[slice]:
+    """Where the value of each cell's "source" lies. That reads the outputs three times over."""
+    starts = [cell.start for cell in _items(raw, _members(raw, raw.index("{"))["cells"].start)]
+    sources = (_members(raw, starts[cell.number - 1])["source"] for cell in cells)
+    return [slice(source.start, source.end) for source in sources]
+
+
+def source_value(raw: str, place: slice, code: str) -> str:
     """The JSON for new code in a cell, laid out and escaped like the old."""
-    old = raw[cell.start : cell.end]
-    if code == cell.code:
-        return old
+    old = raw[place]
     if old.startswith('"'):
         return json.dumps(code, ensure_ascii=old.isascii())
     items = list(_items(old, 0))
@@ -64,7 +63,7 @@ def source_value(raw: str, cell: CodeCell, code: str) -> str:
     if len(items) > 1:
         separator = old[items[0].end : items[1].start]
     else:  # On one line, a comma is followed by what follows the colon.
-        separator = "," + (opening[1:] or raw[cell.start - 1].strip(":"))
+        separator = "," + (opening[1:] or raw[place.start - 1].strip(":"))
     spelled = {item.value: old[item.start : item.end] for item in items}
     lines = (spelled.get(s) or json.dumps(s, ensure_ascii=old.isascii()) for s in split_lines(code))
     return opening + separator.join(lines) + closing
