@@ -33,7 +33,16 @@ def may_fill_with_large_number(text: str) -> bool:
                 if _may_be_large(argument):
                     return True
                 names.update(re.findall(_LAST_NAME, argument))
-    return any(_may_be_large(code) for name in names for code in re.findall(name + _ASSIGNED, text))
+    return any(_may_be_large(code) for name in names for code in _assigned_to(name, text))
+
+
+def _assigned_to(name: str, text: str) -> Iterator[str]:
+    """A pattern for each name would cost more to compile than the search does."""
+    end, assignment = 0, re.compile(_ASSIGNED)
+    while (start := text.find(name, end)) >= 0:
+        if match := assignment.match(text, start + len(name)):
+            yield match[1]
+        end = match.end() if match else start + 1
 
 
 def _arguments(text: str, start: int) -> Iterator[str]:
