@@ -65,9 +65,9 @@ class SettingsFiles:
     def above(self, folder: Path) -> tuple[SettingsFile, ...]:
         """Nearest first, up to the top of the repository. Raises SettingError."""
         if folder not in self._found:
-            is_top = folder == folder.parent or os.path.exists(folder / ".git")
+            is_top = folder == folder.parent or os.path.exists(os.path.join(folder, ".git"))
             outer = () if is_top else self.above(folder.parent)
-            own = _read(folder / "pyproject.toml", _toml) or _read(folder / "setup.cfg", _ini)
+            own = _read(folder, "pyproject.toml", _toml) or _read(folder, "setup.cfg", _ini)
             self._found[folder] = (own, *outer) if own else outer
         return self._found[folder]
 
@@ -84,14 +84,15 @@ def unknown(kind: str, word: str, known: Iterable[str]) -> SettingError:
     return SettingError(f"unknown {kind} {word!r}; did you mean {nearest!r}?")
 
 
-def _read(path: Path, load: Callable[[str], object]) -> SettingsFile | None:
-    if not os.path.isfile(path):
+def _read(folder: Path, name: str, load: Callable[[str], object]) -> SettingsFile | None:
+    if not os.path.isfile(os.path.join(folder, name)):
         return None
+    path = folder / name
     try:
         text = _text(path)
         # A broken file that is only meant for other tools is none of our business.
         table = load(text) if re.search(r"amp[-_]migrate", text) else None
-        return None if table is None else SettingsFile(path.parent, _settings(table))
+        return None if table is None else SettingsFile(folder, _settings(table))
     except (OSError, ValueError, SettingError) as error:
         raise SettingError(f"{path}: {error}") from error
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import tee
 from pathlib import Path
 from typing import Any
@@ -130,7 +130,7 @@ class Project:
     def search(self, pattern: str) -> Iterator[Path]:
         """The readable files whose text matches a regular expression."""
         if pattern not in self._searches:
-            holds = as_test(pattern)
+            holds = cache(as_test(pattern))  # Many files are copies of another.
             self._searches[pattern] = (s.path for s in self._all_sources if holds(s.text))
         # Most callers stop at the first match. The next goes on from there.
         self._searches[pattern], found = tee(self._searches[pattern])

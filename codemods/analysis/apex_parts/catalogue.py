@@ -48,7 +48,7 @@ REFUSED_OPTIONS = {
 #: Options of an early FusedAdam, which is a different class.
 OLD_OPTIONS = {"FusedAdam": ("eps_inside_sqrt", "max_grad_norm")}
 #: `apex` or `amp_C`, for the APEX rules to share. One literal in front keeps the search fast.
-MENTION = r"p(?:(?<=ap)ex|(?<=amp)_C)"
+MENTION = r"p[e_](?:(?<=ape)x|(?<=amp_)C)"
 #: The compiled extensions that scripts import, which are top-level modules.
 EXTENSIONS = ("amp_C", "apex_C")
 

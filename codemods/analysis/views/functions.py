@@ -91,7 +91,8 @@ def apply(run: Run, site: Site, cls: Class, arguments: Arguments) -> Values:
     context = [] if run.symbols.member(cls, "setup_context") else [unknown()]
     given = Arguments([*context, *arguments.positional], arguments.keywords, arguments.spread)
     result = enter(run, forward, given)
-    if any(getattr(node, "attr", None) == "mark_dirty" for node in ast.walk(forward.node)):
+    nodes = ast.walk(forward.node) if "mark_dirty" in forward.module.source.text else ()
+    if any(getattr(node, "attr", None) == "mark_dirty" for node in nodes):
         return transform(result, lambda data: data._replace(cuts=()))
     cut = Cut(Origin.FUNCTION, site, f"{cls.node.name}.apply")
     return outputs(run, result, arguments, cut, began)

@@ -20,7 +20,7 @@ _TEXT = r"""[rbuf]{0,2}['"]"""
 #: The group that matches begins where the word does.
 _CUTTING_WORDS = (
     re.compile(r"pl(?:(?<=(spl))it|(?<=(\.appl))y)"),
-    re.compile(r"k(?:(?<=(chunk))|(?<=(check))point\(|(?<=(register_full_back))ward)"),
+    re.compile(r"k(?<=[nc]k)(?:(?<=(chunk))|(?<=(check))point\(|(?<=(register_full_back))ward)"),
     re.compile(r"bind(?<=(unbind))"),
 )
 #: Matches at one of those words.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -120,8 +121,7 @@ class Memory:
 
     def mentioned(self, frame: Frame, node: ast.AST) -> Values:
         """The values of all local names in code that runs at a time we cannot tell."""
-        names = sorted({child.id for child in ast.walk(node) if isinstance(child, ast.Name)})
-        return union(*(self._run.local(frame, name) or () for name in names))
+        return union(*(self._run.local(frame, name) or () for name in _names_in(node)))
 
     def save(self, values: Iterable[Data], *, surely: bool) -> None:
         state = self._run.state
@@ -174,3 +174,8 @@ class Memory:
             write.reread |= write in data.rereads
         elif not write.seen and write.time not in data.spared:
             write.seen = any(map(data.overlaps, write.targets))
+
+
+@lru_cache(maxsize=16)  # Each use of a closure asks again.
+def _names_in(node: ast.AST) -> list[str]:
+    return sorted({child.id for child in ast.walk(node) if isinstance(child, ast.Name)})

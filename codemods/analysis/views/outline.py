@@ -127,7 +127,9 @@ def bindings(body: list[ast.stmt]) -> dict[str, list[ast.stmt]]:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             nodes = statement.names
         elif isinstance(statement, ast.Assign):
-            nodes = (node for target in statement.targets for node in ast.walk(target))
+            nodes = statement.targets
+            if not all(type(node) is ast.Name for node in nodes):
+                nodes = (node for target in statement.targets for node in ast.walk(target))
         elif isinstance(statement, ast.AnnAssign | ast.AugAssign):
             nodes = [statement.target]
         for name in filter(None, map(bound_name, nodes)):
