@@ -5,21 +5,21 @@ from __future__ import annotations
 import importlib
 import os
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from codemods import analysis, heap, limits, noqa
+from codemods import analysis, noqa
 from codemods.analysis.project import Project
 from codemods.model import FileError, Finding, Fix, Options, Rule, Trigger, as_test, blamed_on
+from codemods.source import Source
 
 # A worker costs about as much to start as this many files do to check.
 FILES_PER_WORKER = 200
-# Neighbours import the same modules, so a worker takes a run of them.
-_BATCH = 100
 
 
 class Pace(NamedTuple):
@@ -36,7 +36,7 @@ class Checked(NamedTuple):
     path: Path
     findings: Sequence[Finding] = ()
     error: FileError | None = None
-    #: The files that the rules looked into.
+    #: Where the rules looked. If nowhere, the result holds for every copy of the file.
     reads: frozenset[Path] = frozenset()
 
 
@@ -46,36 +46,44 @@ class Survey:
         #: Rules share triggers, and most files fail every first one.
         self._first_triggers = {rule.triggers[0] for rule in rules if rule.check and rule.triggers}
         self._has_untriggered = any(rule.check and not rule.triggers for rule in rules)
-        #: Triggers see only the text, and a repository often holds several copies of a library.
-        self._rules_for: dict[str, list[Rule]] = {}
+        #: A repository often holds several copies of a library.
+        self._rules_for: dict[Hashable, list[Rule]] = {}
 
     def targets(self, pace: Pace) -> dict[Path, Checked]:
-        checked = {}
-        for file in self.run(sorted(self.project.targets, key=str), pace.jobs):
-            checked[file.path] = file
-            pace.advance()
-        return checked
+        paths = sorted(self.project.targets, key=str)
+        return {checked.path: checked for checked in self.run(paths, *pace)}
 
-    def run(self, paths: Sequence[Path], jobs: int = 1) -> Iterator[Checked]:
+    def run(
+        self, paths: Sequence[Path], jobs: int = 1, advance: Callable[[], None] = lambda: None
+    ) -> Iterator[Checked]:
         """Results in the order of ``paths``. A fix that a worker found comes without its edits."""
-        workers = min(jobs, len(paths) // FILES_PER_WORKER)
-        return self._in_workers(paths, workers) if workers > 1 else map(self.file, paths)
+        done: dict[Path, Checked] = {}
+        count = min(jobs, len(paths) // FILES_PER_WORKER)
+        elsewhere = self._in_workers(paths, count) if count > 1 else ()
+        for checked in chain(elsewhere, (self.file(path) for path in paths if path not in done)):
+            done[checked.path] = checked
+            advance()
+        return (done[path] for path in paths)
 
     def file(self, path: Path) -> Checked:
         try:
             with blamed_on(path, "the search for candidates"):
-                text = self.project.source(path).text
-                if (rules := self._rules_for.get(text)) is None:
-                    rules = self._rules_for[text] = self._triggered(text)
+                source = self.project.source(path)
+                content = _content(source)
+                if (rules := self._rules_for.get(content)) is None:
+                    rules = self._rules_for[content] = self._triggered(source.text)
         except FileError as error:
             return Checked(path, error=error)
         if not rules:
             return Checked(path)
         self.project.reads.clear()
-        if self._is_screened_out(path, rules):
-            self.project.release(keep=())
+        if not self._is_screened_out(path, rules):
+            return self._run_rules(path, rules)
+        self.project.release(keep=())
+        if self.project.reads != {path}:
             return Checked(path, reads=frozenset(self.project.reads))
-        return self._run_rules(path, rules)
+        self._rules_for[content] = []  # The screens went by its text alone.
+        return Checked(path)
 
     def _is_screened_out(self, path: Path, rules: Sequence[Rule]) -> bool:
         screens = {rule.screen for rule in rules}
@@ -115,33 +123,51 @@ class Survey:
         return [rule for rule in self.rules if rule.check and all(map(holds, rule.triggers))]
 
     def _in_workers(self, paths: Sequence[Path], count: int) -> Iterator[Checked]:
-        import multiprocessing
-        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+        """Results in any order, and only some of them if the workers fail."""
+        from codemods import workers
 
-        if multiprocessing.get_start_method() == "fork":
-            self._prepare(paths)
-        done = 0
-        try:
-            pool = ProcessPoolExecutor(count, initializer=_start, initargs=(self, paths))
-            try:
-                # Paths are slow to pickle, and of most files there is nothing to say.
-                batches = (slice(start, start + _BATCH) for start in range(0, len(paths), _BATCH))
-                for checked in chain.from_iterable(pool.map(_check, batches)):
-                    yield checked or Checked(paths[done])
-                    done += 1
-            finally:
-                pool.shutdown(cancel_futures=True)
-        except (BrokenExecutor, NotImplementedError, OSError):
-            # Some sandboxes allow no processes, and a worker may be killed for its memory.
-            yield from map(self.file, paths[done:])
+        numbers = range(len(paths))
+        copies = self._prepare(paths) if workers.are_forked() else dict.fromkeys(numbers, ())
+        task = partial(self._portable, paths)
+        with suppress(*workers.FAILURES), workers.started(count, task) as results:
+            in_doubt: list[int] = []
+            for first, checked in zip(copies, results(list(copies)), strict=True):
+                if checked:
+                    in_doubt += copies[first]
+                    yield checked
+                else:
+                    yield from (Checked(paths[number]) for number in (first, *copies[first]))
+            for number, checked in zip(in_doubt, results(in_doubt), strict=True):
+                yield checked or Checked(paths[number])
 
-    def _prepare(self, paths: Sequence[Path]) -> None:
-        """Do once what each forked worker would do again: import the analysis, read every file."""
+    def _prepare(self, paths: Sequence[Path]) -> Mapping[int, Sequence[int]]:
+        """Do once what each forked worker would do again: import the analysis, read every file.
+
+        Gives the number of each file that is the first with its content, and those of its copies.
+        """
         for part in pkgutil.walk_packages(analysis.__path__, f"{analysis.__name__}."):
             importlib.import_module(part.name)
-        for path in paths:
-            with suppress(FileError):
-                self.project.source(path)
+        alike: dict[Hashable, list[int]] = {}
+        for number, path in enumerate(paths):
+            try:
+                alike.setdefault(_content(self.project.source(path)), []).append(number)
+            except FileError:
+                alike[path] = [number]
+        return {first: copies for first, *copies in alike.values()}
+
+    def _portable(self, paths: Sequence[Path], number: int) -> Checked | None:
+        """Paths are slow to pickle, and of most files there is nothing to say."""
+        checked = self.file(paths[number])
+        if not (checked.findings or checked.error or checked.reads):
+            return None
+        # Edits point at nodes of this process's trees, which mean nothing to the parent.
+        bare = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
+        return checked._replace(findings=bare)
+
+
+def _content(source: Source) -> Hashable:
+    """What the copies of a file have in common."""
+    return source.path.suffix, source.text, source.defect
 
 
 def is_silenced(project: Project, finding: Finding) -> bool:
@@ -153,41 +179,3 @@ def is_silenced(project: Project, finding: Finding) -> bool:
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-# Set in worker processes only.
-_survey: Survey
-_paths: Sequence[Path]
-
-
-def _start(survey: Survey, paths: Sequence[Path]) -> None:
-    import signal
-    import threading
-
-    global _survey, _paths
-    _survey, _paths = survey, paths
-    heap.tune()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """If the parent is killed, a worker would wait for its next task for ever."""
-    from multiprocessing import parent_process
-
-    if parent := parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _check(batch: slice) -> list[Checked | None]:
-    with limits.room_to_recurse():
-        return [_portable(_survey.file(path)) for path in _paths[batch]]
-
-
-def _portable(checked: Checked) -> Checked | None:
-    if not (checked.findings or checked.error or checked.reads):
-        return None
-    # Edits point at nodes of this process's trees, which mean nothing to the parent.
-    bare = [replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in checked.findings]
-    return checked._replace(findings=bare)

@@ -16,7 +16,7 @@ LAYERS = [
     {"engine", "discovery"},
     {"rounds"},
     {"survey", "fixing", "history", "outcome", "walk", "config"},
-    {"rules", "rewrite"},
+    {"rules", "rewrite", "workers"},
     {"migration"},
     {"analysis"},
     {"storage"},

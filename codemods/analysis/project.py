@@ -33,7 +33,8 @@ class Project:
         self.root = root
         self.targets = frozenset(targets)
         self._walk = walk
-        #: The files whose modules were asked for since this was last cleared.
+        #: Since this was last cleared, each file whose module was asked for, and each folder from
+        #: which an import was looked up.
         self.reads: set[Path] = set()
         self._sources: dict[Path, Source] = {}
         #: The sources that differ from the disk.
@@ -146,6 +147,7 @@ class Project:
 
     def locate(self, importer: Path, dotted: str, level: int = 0) -> Path | None:
         """The file or folder that an import means, or None if it is not the project's."""
+        self.reads.add(importer.parent)
         parts = dotted.split(".") if dotted else []
         if level:
             folders = importer.parents

@@ -10,10 +10,11 @@ from functools import partial
 
 import pytest
 
-from codemods import discovery, engine, migration, survey
+from codemods import discovery, engine, migration, survey, workers
 from codemods.analysis.project import Project
 from codemods.edits import Insert, Remove, Replace
 from codemods.model import Finding, Fix, Options, Rule
+from codemods.rules import all_rules
 from codemods.source import Source
 from tests.tool.rules import PAIR, RULES, calls
 
@@ -185,6 +186,34 @@ def test_copies_of_a_file_share_the_search_and_are_each_checked(folder):
     assert searched == ["old()\n", "x\n"]
 
 
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_copy_is_not_cleared_by_its_twin_where_its_place_or_bytes_matter(
+    folder, monkeypatch, jobs
+):
+    user = "from helper import cut\n\ndef f(x):\n    a, b = cut(x)\n    a *= 2\n    return a\n"
+    helper = "import torch\n\ndef cut(x):\n    return {}\n"
+    reader = "def f(x):\n    return x.chunk(2)[0] * 2\n"
+    files = {"a/user.py": user, "a/helper.py": helper.format("x + 1, x - 1"), "a/read.py": reader}
+    files |= {"b/user.py": user, "b/helper.py": helper.format("torch.chunk(x.relu(), 2)")}
+    files |= {"b/read.py": reader, "c/read.py": reader.encode("utf-16"), "c/user.py": user}
+    folder.write(files)
+    monkeypatch.setattr(survey, "FILES_PER_WORKER", 2)
+    [project] = discovery.projects([folder.path])
+    result = engine.check(project, [all_rules()["VIEW001"]], Options(), survey.Pace(jobs))
+    assert [finding.path for finding in result.remaining] == [folder.path / "b/user.py"]
+    assert list(result.errors) == [folder.path / "c/read.py"]
+
+
+def test_a_screen_that_went_by_the_text_alone_is_not_asked_about_a_copy(folder):
+    asked = []
+    folder.write({"a.py": "old()\n", "b.py": "old()\n", "c.py": "old(1)\n"})
+    [project] = discovery.projects([folder.path])
+    rule = RULES[0]._replace(screen=lambda sketch: asked.append(sketch.path.name))
+    assert engine.check(project, [rule], Options()).remaining == []
+    assert asked == ["a.py", "c.py"]
+
+
 def many_files():
     bodies = ["old()\n", "bad()\n", "old(\n", "x\n", "begin()\nold()\nend()\n"]
     return {**PAIR, **{f"{n // 7}/{n}.py": bodies[n % 5] for n in range(30)}}
@@ -207,7 +236,7 @@ def test_workers_give_the_same_output(folder, monkeypatch, method):
     monkeypatch.setattr(futures, "ProcessPoolExecutor", pool)
     monkeypatch.setattr(migration, "plan", plan)
     monkeypatch.setattr(survey, "FILES_PER_WORKER", 4)
-    monkeypatch.setattr(survey, "_BATCH", 3)
+    monkeypatch.setattr(workers, "_BATCH", 3)
     folder.write(many_files())
     alone, together = (folder.run("--diff", "--jobs", jobs, ".") for jobs in (1, 2))
     assert len(pools) == 1
