@@ -43,6 +43,11 @@ HELPERS = """
             return halves(t)
 
 
+    class First(nn.Module):
+        def forward(self, t):
+            return first(t)
+
+
     class Bold(nn.Module):
         def __init__(self):
             super().__init__()
@@ -101,6 +106,25 @@ USERS = {
             def forward(self, x):
                 a, b = self.halves(x)
                 a *= 2  # VIEW001
+    """,
+    "one piece from a submodule, and a second fault below it": """
+        import torch
+        from pkg.helpers import First
+        class Net(torch.nn.Module):
+            def __init__(self):
+                self.first = First()
+            def forward(self, x):
+                a = self.first(x)
+                a *= 2  # VIEW001
+                b, c = x.tanh().chunk(2)
+                b += a  # VIEW001
+    """,
+    "a fault below an unread call, where there is no constructor to ask": """
+        import torch
+        def f(x, model):
+            a, b = x.tanh().chunk(2)
+            model(a)
+            b += 1  # VIEW001
     """,
     "an inherited method": """
         import torch

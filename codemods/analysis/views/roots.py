@@ -12,7 +12,7 @@ from codemods.analysis.scopes import Function
 from codemods.analysis.views import conditions, functions, objects
 from codemods.analysis.views.hints import last_name
 from codemods.analysis.views.outline import outline
-from codemods.analysis.views.run import Context, Run, TooLongError
+from codemods.analysis.views.run import Context, CuriousError, Run, TooLongError
 from codemods.analysis.views.state import Frame
 from codemods.analysis.views.values import Class, Closure, Instance, Values, data_in, union
 
@@ -29,7 +29,7 @@ def run(context: Context, module: Module, root: Root, *, constructs: bool) -> tu
     run = Run(context, constructs=constructs)
     try:
         return run, _top_level(run, module) if root is None else _function(run, module, root)
-    except (TooLongError, RecursionError):
+    except (CuriousError, TooLongError, RecursionError):
         for write in run.writes:
             write.seen = True  # By the code that we did not get to.
         return run, ()

@@ -23,6 +23,10 @@ class TooLongError(Exception):
     """The run met more code than it may follow."""
 
 
+class CuriousError(Exception):
+    """The run will be made again with constructors, so the rest of it is of no use."""
+
+
 class Context:
     """What the runs for one file share."""
 
@@ -50,7 +54,7 @@ class Run:
         self.symbols = context.symbols
         #: Whether to run constructors to learn of attributes, which is often half the work.
         self.constructs = constructs
-        #: Whether a piece went to a callee that a constructor might have told us of.
+        #: Whether it has ended early, because a constructor might have told us what matters.
         self.curious = False
         #: Whether a tensor came from a callee that a constructor might have told us of.
         self.met_submodule = False
@@ -94,6 +98,12 @@ class Run:
     def aside(self) -> Run:
         """A run for code that was executed at another time, such as a constructor."""
         return Run(self.context)
+
+    def ask_for_constructors(self) -> None:
+        """End the run of a method that does without them. Any other run goes on."""
+        if not self.constructs and self.stack and self.stack[0].cls:
+            self.curious = True
+            raise CuriousError
 
     def may_enter(self, node: ast.AST) -> bool:
         recursive = any(frame.node is node for frame in self.stack)

@@ -61,7 +61,7 @@ def _note_submodule(run: Run, call: Call, result: Data) -> None:
     name = last_name(node)
     handed_piece = run.memory.matters(call.arguments.values)
     if handed_piece and not tracing.is_simple_layer(text, name):
-        run.curious = True
+        run.ask_for_constructors()
     if isinstance(node, ast.Attribute) and last_name(node.value) == "self":
         result.storage.given = run.met_submodule = True
         if handed_piece or tracing.is_from_another_file(text, name):

@@ -100,6 +100,8 @@ def perform(run: Run, frame: Frame, values: Values, step: Step) -> Values:
     write.refused += [cut for data in targets for cut in _refusals(run, frame, data, step)]
     if write.refused:
         run.faults.add(write.site.node)
+    if write.tracked and run.met_submodule and any(d.storage in run.doubts for d in targets):
+        run.ask_for_constructors()
     if write is not passed:
         write.steps.append(step)
         write.copyable &= all(isinstance(value, Data) or value == NONE for value in values)
