@@ -76,6 +76,8 @@ class Index:
             self._visit(node.func, node, scope)
             for child in node.args + node.keywords:
                 self._visit(child, node, scope)
+        elif kind is ast.alias or (kind is ast.arg and node.annotation is None):
+            self._bind(node, bound_name(node) or "", scope)
         elif kind in _SCOPED:
             self._visit_scoped(node, scope)
         else:
@@ -137,7 +139,7 @@ _CHILD_FIELDS = {
 _OPENS_SCOPE = ast.ClassDef | Function | ast.Lambda | Comprehension
 _NAMED = ast.ClassDef | Function | ast.ExceptHandler | ast.MatchAs | ast.MatchStar
 _SCOPED = frozenset(
-    get_args(_OPENS_SCOPE | _NAMED | ast.Global | ast.Nonlocal | ast.alias)
+    get_args(_OPENS_SCOPE | _NAMED | ast.Global | ast.Nonlocal)
     + get_args(ast.arguments | ast.arg | ast.comprehension)
 )
 

@@ -138,6 +138,8 @@ def _conditional(run: Run, frame: Frame, node: ast.IfExp) -> Values:
 
 
 def _display(run: Run, frame: Frame, elements: list[ast.expr]) -> Items:
+    if ast.Starred not in map(type, elements):
+        return Items(tuple([run.evaluate(frame, element) for element in elements]))
     items = Items()
     plain: list[Values] = []
     for element in elements:

@@ -88,7 +88,7 @@ class Memory:
 
     def measure(self, values: Values) -> None:
         """Read only shapes, which most writes leave alone."""
-        for data in data_in(values):
+        for data in data_in(values) if self._run.state.written else ():
             for write in self._run.state.written.get(data.storage, ()):
                 if any(step.operation in operations.SHAPE_WRITES for step in write.steps):
                     self._observe(write, data)

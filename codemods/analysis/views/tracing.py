@@ -213,8 +213,11 @@ def _viewed(value: str) -> str | None:
 
 def _is_plain(body: str, name: str) -> bool:
     """Whether a name is assigned once, and to a number, a container or an array."""
-    _, *after = body.split(f" {name} = ")
-    return len(after) == 1 and _PLAIN.match(after[0]) is not None and f"{name} in " not in body
+    assignment = f" {name} = "
+    start = body.find(assignment)
+    if start < 0 or not _PLAIN.match(body, start + len(assignment)):
+        return False
+    return body.rfind(assignment) == start and f"{name} in " not in body
 
 
 def _is_tensor_code(code: str) -> bool:

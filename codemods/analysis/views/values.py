@@ -289,9 +289,11 @@ def unknown(*, shared: bool = True) -> Values:
 
 def union(*groups: Iterable[Value]) -> Values:
     """The distinct values of all groups. States of one container merge, which bounds growth."""
-    values = tuple(groups[0]) if len(groups) == 1 else tuple(itertools.chain(*groups))
+    values: list[Value] = []
+    for group in groups:
+        values += group
     if len(values) < 2:
-        return values
+        return tuple(values)
     found: dict[object, Value] = {}
     for value in values:
         if type(value) is Items and value.identity is not None:
