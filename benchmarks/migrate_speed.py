@@ -9,6 +9,8 @@ installing a package does. A row gives the median of the pairs' ratios, with the
 
     check     `amp-migrate check TREE`, against reading and `ast.parse` of the same Python files
               in one process. Notebooks are left out on both sides.
+    one core  The same with `--jobs 1`. Where busy cores slow each other down, as shared virtual
+              ones do, the first row includes that cost and this one does not.
     migrate   `amp-migrate` on a fresh copy of those files, against the same baseline.
     one file  `amp-migrate check FILE`, against `pyupgrade` on a copy of FILE that it has already
               upgraded, which is its quickest case. Needs --file, and pyupgrade on PATH.
@@ -91,9 +93,9 @@ def on_tree(tree: Path, scratch: Path, repeats: int) -> None:
     def parse() -> Cost:
         return measure(sys.executable, "-c", PARSE_ALL, listing)
 
-    def check() -> Cost:
+    def check(*options: str) -> Cost:
         notebooks = ["--exclude", "*.ipynb"] if any(tree.rglob("*.ipynb")) else []
-        return measure(TOOL, "check", *notebooks, tree)
+        return measure(TOOL, "check", *options, *notebooks, tree)
 
     def migrate() -> Cost:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -104,6 +106,7 @@ def on_tree(tree: Path, scratch: Path, repeats: int) -> None:
             return measure(TOOL, folder)
 
     compare("check / ast.parse", check, parse, repeats)
+    compare("one core / ast.parse", lambda: check("--jobs", "1"), parse, repeats)
     compare("migrate / ast.parse", migrate, parse, repeats)
 
 
