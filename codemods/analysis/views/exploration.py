@@ -153,11 +153,13 @@ def _has_fault(run: Run) -> bool:
 
 
 def _needs_constructors(run: Run, module: Module, root: Root) -> bool:
+    if run.curious:  # It has ended early, and so cannot stand.
+        return True
     if root is None or outline(module).nesting(root).cls is None:
         return False
     written = {data.storage for write in run.writes if write.tracked for data in write.targets}
     doubts = run.doubts if run.met_submodule else ()  # Any other doubt is for the callers.
-    return run.curious or _has_fault(run) or not written.isdisjoint((*doubts, *run.memory.cuts))
+    return _has_fault(run) or not written.isdisjoint((*doubts, *run.memory.cuts))
 
 
 def _summarise(run: Run, result: Values) -> Summary:

@@ -55,6 +55,7 @@ _ARGUMENT = re.compile(r"(?:torch\.|init\.|F\.|self\.|(?<![\w.]))\w+_\((\w+)[,)\
 # A pattern that scans a whole file starts with a literal, which `re` finds fastest.
 _LAYERS = (r"self\.\w*(?:act|lu|LU|af)\w*", r"F\.\w*lu6?", r"act(?<!\wact)", r"relu(?<!\wrelu)")
 
+# Here that literal is the rarer letter of `LU`.
 _POSITIONAL_FLAG = re.compile(r"U(?<=LU)6?\((?:[\d.e-]+, *)?True")
 
 _HEADER = re.compile(r"def (?!forward|__)(\w+)\(\s*(?:(?:self|cls),\s*)?(\w+)")
