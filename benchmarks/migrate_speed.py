@@ -36,7 +36,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from codemods import discovery
+from codemods.engine import discovery
 
 TOOL = str(Path(sys.executable).with_name("amp-migrate"))
 PARSE_ALL = """

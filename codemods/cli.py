@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import click
 
-from codemods import config, discovery, runner, survey
-from codemods.outcome import Mode, Outcome
+from codemods.engine import discovery, runner, survey
+from codemods.engine import settings as config
+from codemods.engine.outcome import Mode, Outcome
 from codemods.report import reference, text
 from codemods.rules import all_rules
 

@@ -9,7 +9,7 @@ import ast
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
-    from codemods.analysis.scopes import Try
+    from codemods.program.scopes import Try
 
 
 class Code(NamedTuple):

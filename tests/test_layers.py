@@ -10,19 +10,15 @@ ROOT = Path(__file__).parents[1]
 
 #: A part of `codemods` imports only itself and the parts on the lines below its own.
 LAYERS = [
-    {"process"},
     {"cli"},
-    {"runner", "report"},
-    {"engine", "discovery"},
-    {"rounds"},
-    {"survey", "fixing", "history", "outcome", "walk", "config"},
-    {"rules", "rewrite", "workers"},
+    {"report"},
+    {"engine"},
+    {"rules", "rewrite"},
     {"migration"},
-    {"analysis"},
-    {"storage"},
-    {"notebook", "diff", "noqa"},
-    {"source"},
-    {"model", "edits", "heap", "limits", "mentions"},
+    {"views", "training"},
+    {"program"},
+    {"files"},
+    {"findings", "edits"},
 ]
 HEIGHT = {part: -index for index, layer in enumerate(LAYERS) for part in layer}
 
@@ -83,7 +79,7 @@ def test_the_packages_keep_apart(package, banned):
 
 @pytest.mark.parametrize(
     ("library", "users"),
-    [("libcst", ["rewrite"]), ("click", ["cli", "report.text"]), ("pathspec", ["walk"])],
+    [("libcst", ["rewrite"]), ("click", ["cli", "report.text"]), ("pathspec", ["files.walk"])],
 )
 def test_a_library_has_its_place(library, users):
     found = importers(library, within="codemods")

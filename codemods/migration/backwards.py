@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from codemods.analysis.program import Program
-from codemods.analysis.syntax import calls, is_constant, is_pure, last_name, parts, receiver, same
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.setups import items, named_arguments
 from codemods.migration.uses import member_of_amp
+from codemods.program.program import Program
+from codemods.program.syntax import calls, is_constant, is_pure, last_name, parts, receiver, same
 
 _PARAMETERS = "loss optimizers loss_id model delay_unscale delay_overflow_check".split()
 

@@ -6,12 +6,12 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from codemods.analysis.program import Routine, methods
-from codemods.analysis.scopes import Function, Try
-from codemods.analysis.syntax import calls_under, flatten, is_pure, is_store, last_name, position
 from codemods.migration.enabled import Term, terms_of_test
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.wiring import Origin, Wiring
+from codemods.program.program import Routine, methods
+from codemods.program.scopes import Function, Try
+from codemods.program.syntax import calls_under, flatten, is_pure, is_store, last_name, position
 
 _OFF = (Term(ast.Constant(False)),)
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import is_constant, is_pure, is_store, last_name, parts, position
 from codemods.migration.guards import simplified
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.setups import Setup
+from codemods.program.calls import Calls
+from codemods.program.scopes import Function
+from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,14 @@ import ast
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from codemods.analysis.program import Routine
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import (
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.operations import EVALUATES, NO_GRAD, Operations
+from codemods.migration.switch import Switch
+from codemods.migration.training import Unit
+from codemods.migration.uses import member_of_amp
+from codemods.program.program import Routine
+from codemods.program.scopes import Function
+from codemods.program.syntax import (
     Loop,
     arguments,
     calls,
@@ -23,11 +28,6 @@ from codemods.analysis.syntax import (
     receiver,
     root,
 )
-from codemods.migration.obstacle import Obstacle
-from codemods.migration.operations import EVALUATES, NO_GRAD, Operations
-from codemods.migration.switch import Switch
-from codemods.migration.training import Unit
-from codemods.migration.uses import member_of_amp
 
 
 @dataclass

@@ -7,7 +7,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from codemods.analysis.syntax import (
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.operations import Operations
+from codemods.migration.patch import Patch
+from codemods.migration.proportion import returns_multiple_of_gradients
+from codemods.migration.switch import Switch
+from codemods.migration.timeline import SCALED, Grads, Timeline
+from codemods.migration.training import Unit
+from codemods.migration.uses import member_of_amp
+from codemods.program.syntax import (
     Loop,
     arguments,
     calls,
@@ -17,14 +25,6 @@ from codemods.analysis.syntax import (
     receiver,
     root,
 )
-from codemods.migration.obstacle import Obstacle
-from codemods.migration.operations import Operations
-from codemods.migration.patch import Patch
-from codemods.migration.proportion import returns_multiple_of_gradients
-from codemods.migration.switch import Switch
-from codemods.migration.timeline import SCALED, Grads, Timeline
-from codemods.migration.training import Unit
-from codemods.migration.uses import member_of_amp
 
 _HOOK = re.compile(r"(?i)hook|callback|fire|trigger|emit|\Aon_|backward")
 _CLIP_NORM = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_norm")

@@ -9,10 +9,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from codemods.analysis.import_graph import ImportGraph
-from codemods.analysis.project import Project
+from codemods.findings import FileError
 from codemods.migration.uses import AmpFile, scan
-from codemods.model import FileError
+from codemods.program.import_graph import ImportGraph
+from codemods.program.project import Project
 
 _AMP = re.compile(r"amp(?:_shim|\b(?<!\wamp)(?<!cuda\.amp)(?<!torch\.amp))")
 

@@ -6,12 +6,12 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
-from codemods.analysis.names import import_path, qualified, within
-from codemods.analysis.scopes import Try, bound_name
-from codemods.analysis.syntax import flatten, is_constant, is_load, is_pure, last_name
 from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.migration.patch import Patch, is_probe
 from codemods.migration.uses import AmpFile, member_of_amp
+from codemods.program.names import import_path, qualified, within
+from codemods.program.scopes import Try, bound_name
+from codemods.program.syntax import flatten, is_constant, is_load, is_pure, last_name
 
 _AMP_SWITCH = re.compile(r"(?i)fp16|half|mixed|(?:\b|_)amp\b.*=")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Sequence
 
-from codemods.analysis.syntax import calls_under, last_name
 from codemods.edits import Insert, Wrap
 from codemods.migration import hazards
 from codemods.migration.creation import creations
@@ -19,6 +18,7 @@ from codemods.migration.spelling import Spelling
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit
 from codemods.migration.wiring import Wiring
+from codemods.program.syntax import calls_under, last_name
 
 _REMEDY = "delete `initialize` and run the model under torch.autocast"
 #: What may be done to a model without running it.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from codemods.analysis.scopes import Comprehension
-from codemods.analysis.syntax import arguments, blocks, receiver, same
 from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.migration.arms import Arms
 from codemods.migration.backwards import Backward
 from codemods.migration.operations import Operations
 from codemods.migration.parameters import is_all_of
 from codemods.migration.spelling import LINE_LENGTH, Spelling
+from codemods.program.scopes import Comprehension
+from codemods.program.syntax import arguments, blocks, receiver, same
 
 
 def rewrite_masters(

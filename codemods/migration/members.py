@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from codemods.analysis.syntax import arguments, is_constant, last_name
 from codemods.edits import Code, Replace
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.migration.spelling import Spelling
 from codemods.migration.uses import Use
+from codemods.program.syntax import arguments, is_constant, last_name
 
 CHECKPOINTS = ("state_dict", "load_state_dict")
 CASTS = ("disable_casts", "float_function", "half_function", "register_half_function")

@@ -6,9 +6,7 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.program import Program
-from codemods.analysis.syntax import last_name
+from codemods.findings import Options
 from codemods.migration import hazards, members, unimport
 from codemods.migration.backwards import Backward, read_backward
 from codemods.migration.forwards import Forwards
@@ -25,7 +23,9 @@ from codemods.migration.switch import Switch
 from codemods.migration.training import Unit, note_other_optimizers, trace
 from codemods.migration.unit_rewrite import UnitRewrite
 from codemods.migration.uses import AmpFile, Use
-from codemods.model import Options
+from codemods.program.calls import Calls
+from codemods.program.program import Program
+from codemods.program.syntax import last_name
 
 _CALLED = ("initialize", "scale_loss", "master_params")
 

@@ -7,10 +7,10 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.flow import Flow
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import (
+from codemods.migration.setups import Setup, items
+from codemods.program.calls import Calls
+from codemods.program.scopes import Function
+from codemods.program.syntax import (
     Loop,
     arguments,
     expressions,
@@ -19,7 +19,7 @@ from codemods.analysis.syntax import (
     receiver,
     root,
 )
-from codemods.migration.setups import Setup, items
+from codemods.program.values import Flow
 
 #: Tensor methods that return the same numbers in the same dtype.
 RESHAPES = frozenset(

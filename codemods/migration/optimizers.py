@@ -6,16 +6,16 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.flow import Flow
-from codemods.analysis.names import within
-from codemods.analysis.program import Routine
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import arguments, calls_under, last_name, root
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.setups import Setup, items
 from codemods.migration.switch import Switch
 from codemods.migration.uses import member_of_amp
+from codemods.program.calls import Calls
+from codemods.program.names import within
+from codemods.program.program import Routine
+from codemods.program.scopes import Function
+from codemods.program.syntax import arguments, calls_under, last_name, root
+from codemods.program.values import Flow
 
 _METHODS = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
 _INSPECTORS = {"hasattr", "id", "isinstance", "len", "print", "repr", "str", "type"}

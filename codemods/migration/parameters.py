@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from codemods.analysis.syntax import is_constant, last_name, receiver, same
 from codemods.migration.operations import Operations
+from codemods.program.syntax import is_constant, last_name, receiver, same
 
 
 def is_all_of(call: ast.expr, optimizer: ast.expr, ops: Operations) -> bool:

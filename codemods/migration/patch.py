@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from itertools import chain, count
 from pathlib import Path
 
-from codemods.analysis.imports import library_name
-from codemods.analysis.module import Module
-from codemods.analysis.program import Program
-from codemods.analysis.scopes import Function, Try, bound_name
-from codemods.analysis.syntax import is_pure, last_name, position
 from codemods.edits import Edit, Insert, Remove, Replace, Unwrap
-from codemods.model import Finding, Fix
+from codemods.findings import Finding, Fix
+from codemods.program.imports import library_name
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.program.scopes import Function, Try, bound_name
+from codemods.program.syntax import is_pure, last_name, position
 
 
 class Patch:

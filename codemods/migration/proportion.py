@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from typing import TypeAlias
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.syntax import flatten, is_constant, last_name, receiver
+from codemods.program.calls import Calls
+from codemods.program.syntax import flatten, is_constant, last_name, receiver
 
 #: The power of the gradients that a value goes with: "0", "1", or the text of an exponent.
 #: Zero, which goes with any, is None.

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from codemods.analysis.program import Routine
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import blocks, calls, flatten, is_store, last_name, receiver
 from codemods.migration.forwards import Forwards
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import NO_GRAD
 from codemods.migration.training import Unit
+from codemods.program.program import Routine
+from codemods.program.scopes import Function
+from codemods.program.syntax import blocks, calls, flatten, is_store, last_name, receiver
 
 
 @dataclass(frozen=True)

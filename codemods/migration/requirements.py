@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from codemods.model import Finding
+from codemods.findings import Finding
 
 _FILES = (
     "requirements*.txt",

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from functools import lru_cache
 
+from codemods.findings import Options
 from codemods.migration.patch import Patch
-from codemods.model import Options
 
 LINE_LENGTH = 100
 

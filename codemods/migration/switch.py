@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.module import Module
-from codemods.analysis.program import Program, Routine
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import Loop, is_pure, parts, position
+from codemods.program.calls import Calls
+from codemods.program.module import Module
+from codemods.program.program import Program, Routine
+from codemods.program.scopes import Function
+from codemods.program.syntax import Loop, is_pure, parts, position
 
 _SETTINGS = re.compile(r"(?i)args|conf|cfg|opts?\Z|options|params|flags|hps")
 # Each one doubles the number of walks over the program.

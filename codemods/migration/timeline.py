@@ -14,10 +14,14 @@ from enum import Enum, auto
 from functools import cache
 from typing import TypeAlias
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.program import Routine
-from codemods.analysis.scopes import Comprehension, Function, Try
-from codemods.analysis.syntax import (
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.switch import Switch, conditions
+from codemods.migration.training import Unit
+from codemods.migration.windows import follows_every_step
+from codemods.program.calls import Calls
+from codemods.program.program import Routine
+from codemods.program.scopes import Comprehension, Function, Try
+from codemods.program.syntax import (
     Loop,
     blocks,
     calls_under,
@@ -29,11 +33,7 @@ from codemods.analysis.syntax import (
     position,
     receiver,
 )
-from codemods.analysis.syntax import calls as calls_in
-from codemods.migration.obstacle import Obstacle
-from codemods.migration.switch import Switch, conditions
-from codemods.migration.training import Unit
-from codemods.migration.windows import follows_every_step
+from codemods.program.syntax import calls as calls_in
 
 
 class Grads(Enum):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 
-from codemods.analysis.imports import add_import
-from codemods.analysis.names import import_path, qualified, within
-from codemods.analysis.scopes import bound_name
 from codemods.edits import Insert, Replace
 from codemods.migration import guards
 from codemods.migration.patch import Patch
 from codemods.migration.uses import AmpFile, member_of_amp
+from codemods.program.imports import add_import
+from codemods.program.names import import_path, qualified, within
+from codemods.program.scopes import bound_name
 
 # The submodules of apex.amp whose public names the shim has, all in its one module `amp`.
 _FLATTENED = ("apex.amp._amp_state", "apex.amp.amp", "apex.amp.frontend", "apex.amp.handle")

@@ -6,14 +6,14 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.syntax import calls_under, last_name, position, receiver, same
 from codemods.migration.backwards import Backward
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.optimizers import NEVER_STEPS, Trail
 from codemods.migration.patch import Patch
 from codemods.migration.setups import Setup, items
 from codemods.migration.switch import Switch
+from codemods.program.calls import Calls
+from codemods.program.syntax import calls_under, last_name, position, receiver, same
 
 
 @dataclass(eq=False)

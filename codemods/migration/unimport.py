@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import re
 
-from codemods.analysis.scopes import Try, bound_name
-from codemods.analysis.syntax import is_constant, is_pure, last_name
 from codemods.edits import Unwrap
 from codemods.migration import guards
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.migration.uses import AmpFile
+from codemods.program.scopes import Try, bound_name
+from codemods.program.syntax import is_constant, is_pure, last_name
 
 
 def known_answers(file: AmpFile) -> dict[ast.expr, bool]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Sequence
 
-from codemods.analysis.syntax import parts, receiver
 from codemods.edits import Code, Insert, Replace, Unwrap, Wrap
 from codemods.migration import members
 from codemods.migration.backwards import Backward
@@ -16,6 +15,7 @@ from codemods.migration.regions import Regions
 from codemods.migration.spelling import Spelling
 from codemods.migration.uses import Use
 from codemods.migration.wiring import Wiring
+from codemods.program.syntax import parts, receiver
 
 
 class UnitRewrite:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
-from codemods.analysis.module import Module
-from codemods.analysis.names import import_path, qualified, resolve, within
-from codemods.analysis.scopes import bound_name
-from codemods.analysis.syntax import is_load, last_name
+from codemods.program.module import Module
+from codemods.program.names import import_path, qualified, resolve, within
+from codemods.program.scopes import bound_name
+from codemods.program.syntax import is_load, last_name
 
 _PACKAGES = ("apex", "amp_shim")
 #: What apex holds beside amp.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from codemods.analysis.program import Program
-from codemods.analysis.syntax import flatten, last_name
+from codemods.program.program import Program
+from codemods.program.syntax import flatten, last_name
 
 
 def follows_every_step(branch: ast.If, steps: Sequence[ast.Call], program: Program) -> bool:

@@ -11,15 +11,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from codemods.analysis.calls import Calls
-from codemods.analysis.program import Routine, methods
-from codemods.analysis.scopes import Function
-from codemods.analysis.syntax import is_pure
 from codemods.edits import Append, Edit, Insert
 from codemods.migration.enabled import Term, in_caller, terms_of_setup, terms_of_test
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.switch import Switch, conditions
 from codemods.migration.training import Unit
+from codemods.program.calls import Calls
+from codemods.program.program import Routine, methods
+from codemods.program.scopes import Function
+from codemods.program.syntax import is_pure
 
 
 @dataclass(frozen=True)

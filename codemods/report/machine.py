@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from codemods.outcome import FIXES, Entry, Kind, Outcome
+from codemods.engine.outcome import FIXES, Entry, Kind, Outcome
 from codemods.report.text import printable, shown_path
 from codemods.rules import all_rules
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from codemods import diff
-from codemods.outcome import Change, Outcome
+from codemods.engine.outcome import Change, Outcome
+from codemods.files import diff
 
 
 def as_patch(outcome: Outcome) -> bytes:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from codemods.model import Rule
-from codemods.rules import all_rules
+from codemods.rules import Rule, all_rules
 
 _INTRODUCTION = """\
 <!-- Made from the docstrings in codemods/rules/ by:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from click import style
 
-from codemods.outcome import FIXES, Entry, Kind, Outcome
+from codemods.engine.outcome import FIXES, Entry, Kind, Outcome
 
 _SECTIONS = (
     ("Went native", "green", (Kind.NATIVE,)),

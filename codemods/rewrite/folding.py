@@ -12,9 +12,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from codemods.analysis.module import Module
 from codemods.edits import Code, Edit, Insert, Remove, Replace, Unwrap, Wrap
-from codemods.source import line_end, split_lines
+from codemods.files.source import line_end, split_lines
+from codemods.program.module import Module
 
 
 class Folding:

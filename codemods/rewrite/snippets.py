@@ -8,8 +8,8 @@ import warnings
 
 import libcst as cst
 
-from codemods.analysis.module import Module
 from codemods.edits import Snippet
+from codemods.program.module import Module
 
 
 class Snippets:

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 
 import libcst as cst
 
-from codemods.analysis.module import Module
-from codemods.diff import LocalMatcher
 from codemods.edits import Edit
-from codemods.model import FileError
+from codemods.files.diff import LocalMatcher
+from codemods.files.source import line_end, split_lines
+from codemods.findings import FileError
+from codemods.program.module import Module
 from codemods.rewrite.folding import Folding
 from codemods.rewrite.snippets import Snippets
 from codemods.rewrite.transform import Transform
-from codemods.source import line_end, split_lines
 
 
 def apply(module: Module, edits: Iterable[Edit]) -> str:

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from codemods.analysis.module import Module
 from codemods.edits import Append, Code, Edit, Insert, Remove, Replace, Wrap
-from codemods.model import FileError
+from codemods.findings import FileError
+from codemods.program.module import Module
 from codemods.rewrite.blocks import Blocks
 from codemods.rewrite.lists import add_argument, add_parameter, drop_names
 from codemods.rewrite.snippets import Snippets, shape

@@ -31,17 +31,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.apex_parts import catalogue
-from codemods.analysis.module import Module
-from codemods.analysis.names import import_path, qualified, within
-from codemods.model import Finding, Options
+from codemods.findings import Finding, Options
+from codemods.migration.apex.parts import catalogue
+from codemods.program.module import Module
+from codemods.program.names import import_path, qualified, within
+from codemods.program.program import Program
 
 CODE = "APEX001"
 TRIGGERS = (catalogue.MENTION, catalogue.may_import)
 MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project to replace it"
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
     imports = [a for a in module.nodes(ast.alias) if within(import_path(module, a), "apex")]
     if not imports:
         return  # An `amp` that another file hands on is reported at that file's import.

@@ -16,18 +16,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.analysis.apex_parts import catalogue
-from codemods.analysis.module import Module
-from codemods.model import Finding, Options
+from codemods.findings import Finding, Options
+from codemods.migration.apex.parts import catalogue
+from codemods.program.module import Module
+from codemods.program.program import Program
 
 CODE = "APEX005"
 TRIGGERS = (catalogue.MENTION, catalogue.may_import_part)
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.apex_parts.guards import groups
-    from codemods.analysis.apex_parts.plan import is_settled, plan
-    from codemods.analysis.apex_parts.uses import is_amp
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.migration.apex.parts.guards import groups
+    from codemods.migration.apex.parts.plan import is_settled, plan
+    from codemods.migration.apex.parts.uses import is_amp
 
     for group in groups(module):
         if is_settled(group) or group.has_fallback:

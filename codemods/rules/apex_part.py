@@ -41,23 +41,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from codemods.analysis.apex_parts import catalogue
-from codemods.analysis.module import Module
-from codemods.model import FALLBACK, Finding, Fix, Options
+from codemods.findings import FALLBACK, Finding, Fix, Options
+from codemods.migration.apex.parts import catalogue
+from codemods.program.module import Module
+from codemods.program.program import Program
 
 if TYPE_CHECKING:
-    from codemods.analysis.apex_parts.guards import Group
-    from codemods.analysis.apex_parts.plan import Plan
+    from codemods.migration.apex.parts.guards import Group
+    from codemods.migration.apex.parts.plan import Plan
 
 CODE = "APEX004"
 TRIGGERS = (catalogue.MENTION, catalogue.may_import_part)
 _CHANGED_MEANING = "APEX003"
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.apex_parts.guards import groups
-    from codemods.analysis.apex_parts.plan import is_settled, plan
-    from codemods.analysis.apex_parts.swaps import edits_for
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.migration.apex.parts.guards import groups
+    from codemods.migration.apex.parts.plan import is_settled, plan
+    from codemods.migration.apex.parts.swaps import edits_for
 
     for group in groups(module):
         if is_settled(group):

@@ -19,18 +19,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.names import qualified
-from codemods.analysis.native.flow import mentions
-from codemods.model import Finding, Options
+from codemods.findings import Finding, Options
+from codemods.program.module import Module
+from codemods.program.names import qualified
+from codemods.program.program import Program
+from codemods.training.flow import mentions
 
 CODE = "AMP007"
 # Either name, where it may be called or imported as another. A literal in front is found quickest.
 TRIGGERS = (r"ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy)[\s\\)]*(?:[(#]|\bas\b)",)
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.native.autocast import Reach
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.training.autocast import Reach
 
     reach = Reach(module, half_only=False)
     for node in mentions(module, ("BCELoss", "binary_cross_entropy")):

@@ -23,20 +23,15 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from codemods.analysis.exports import is_used_outside
-from codemods.analysis.imports import library_name
-from codemods.analysis.module import Module
-from codemods.analysis.names import import_path, qualified
-from codemods.analysis.native.flow import (
-    is_false,
-    keyword,
-    last_name,
-    mentions,
-    rebuilt_call,
-)
-from codemods.analysis.scopes import Function, Try, bound_name
 from codemods.edits import Append, Code, Edit, Remove, Replace
-from codemods.model import Finding, Fix, Options
+from codemods.findings import Finding, Fix, Options
+from codemods.program.exports import is_used_outside
+from codemods.program.imports import library_name
+from codemods.program.module import Module
+from codemods.program.names import import_path, qualified
+from codemods.program.program import Program
+from codemods.program.scopes import Function, Try, bound_name
+from codemods.training.flow import is_false, keyword, last_name, mentions, rebuilt_call
 
 CODE = "AMP009"
 TRIGGERS = (r"cuda(?:\s*\.\s*amp|\s+import\b)", "autocast|GradScaler|custom_[fb]wd|import.*amp")
@@ -46,7 +41,7 @@ _INERT = ("annotation", "returns", "slice", "test")
 _OLD = r"torch\.cuda\.amp(?:\.(?:autocast_mode|grad_scaler))?\.(\w+)"
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
     if options.to == "shim" or not options.supports(2, 3):
         return
     for node in mentions(module, _SINCE):

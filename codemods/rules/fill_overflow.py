@@ -25,11 +25,12 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.native.conditions import tests
-from codemods.analysis.native.flow import keyword, last_name
-from codemods.analysis.native.numbers import HALF_MAX, may_fill_with_large_number, number
-from codemods.model import Finding, Options
+from codemods.findings import Finding, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.training.conditions import tests
+from codemods.training.flow import keyword, last_name
+from codemods.training.numbers import HALF_MAX, may_fill_with_large_number, number
 
 CODE = "AMP008"
 TRIGGERS = (may_fill_with_large_number,)
@@ -37,9 +38,9 @@ TRIGGERS = (may_fill_with_large_number,)
 _FILLS = {"masked_fill": 1, "index_fill": 2, "fill": 0, "full_like": 0, "new_full": 1}
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.native.autocast import Reach
-    from codemods.analysis.native.halves import is_half
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.training.autocast import Reach
+    from codemods.training.halves import is_half
 
     reach = Reach(module, half_only=True)
     for call in module.nodes(ast.Call):

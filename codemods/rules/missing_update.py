@@ -23,19 +23,20 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.native.flow import last_name, loops, mentions, values
-from codemods.analysis.native.scalers import SCALER_TRIGGER
-from codemods.analysis.native.timeline import Event, Kind, Timeline, own_statement, scaler_of
 from codemods.edits import Insert
-from codemods.model import Finding, Fix, Options
+from codemods.findings import Finding, Fix, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.training.flow import last_name, loops, mentions, values
+from codemods.training.scalers import SCALER_TRIGGER
+from codemods.training.timeline import Event, Kind, Timeline, own_statement, scaler_of
 
 CODE = "AMP004"
 TRIGGERS = (SCALER_TRIGGER, "step")
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.native.events import timelines
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.training.events import timelines
 
     for timeline in timelines(module):
         steps = {step.scaler: step for step in timeline.all(Kind.SCALER_STEP)}

@@ -29,14 +29,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.analysis import views
-from codemods.analysis.module import Module
-from codemods.model import Finding, Options
+from codemods import views
+from codemods.findings import Finding, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
 
 CODE = "VIEW001"
 TRIGGERS = (views.has_leads,)
-SCREEN = views.may_have_faults
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
     return views.findings(module, views.Fault.PIECE, CODE)

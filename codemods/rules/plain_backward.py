@@ -29,19 +29,20 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.native.flow import last_name, mentions, surroundings, targets
-from codemods.analysis.native.scalers import SCALER_TRIGGER
-from codemods.analysis.native.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
 from codemods.edits import Code, Replace
-from codemods.model import Finding, Fix, Options
+from codemods.findings import Finding, Fix, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.training.flow import last_name, mentions, surroundings, targets
+from codemods.training.scalers import SCALER_TRIGGER
+from codemods.training.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
 
 CODE = "AMP003"
 TRIGGERS = (SCALER_TRIGGER, "backward")
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.native.events import timelines
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.training.events import timelines
 
     for timeline in timelines(module):
         for backward in timeline.all(Kind.PLAIN_BACKWARD):

@@ -28,25 +28,19 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.native.scalers import SCALER_TRIGGER
-from codemods.analysis.native.timeline import (
-    Event,
-    Kind,
-    Timeline,
-    exclude,
-    own_statement,
-    scaler_of,
-)
 from codemods.edits import Replace
-from codemods.model import Finding, Fix, Options
+from codemods.findings import Finding, Fix, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.training.scalers import SCALER_TRIGGER
+from codemods.training.timeline import Event, Kind, Timeline, exclude, own_statement, scaler_of
 
 CODE = "AMP002"
 TRIGGERS = (SCALER_TRIGGER, "step")
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.native.events import timelines
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.training.events import timelines
 
     for timeline in timelines(module):
         for step in timeline.all(Kind.PLAIN_STEP):

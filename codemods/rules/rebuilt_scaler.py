@@ -28,18 +28,19 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.native import flow
-from codemods.analysis.native.conditions import tests
-from codemods.analysis.native.flow import Loop, last_name
-from codemods.analysis.native.scalers import SCALER_TRIGGER, Scalers, is_optimizer
-from codemods.model import Finding, Options
+from codemods.findings import Finding, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.training import flow
+from codemods.training.conditions import tests
+from codemods.training.flow import Loop, last_name
+from codemods.training.scalers import SCALER_TRIGGER, Scalers, is_optimizer
 
 CODE = "AMP005"
 TRIGGERS = (SCALER_TRIGGER, "GradScaler")
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
     for call in Scalers(module).constructions:
         names = {last_name(target) for target in flow.targets(module, call)}
         if not names or _keeps_its_scale(module, call, names):

@@ -29,17 +29,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.module import Module
-from codemods.analysis.native import flow
-from codemods.analysis.native.scalers import Scalers, is_optimizer
-from codemods.model import Finding, Options
+from codemods.findings import Finding, Options
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.training import flow
+from codemods.training.scalers import Scalers, is_optimizer
 
 CODE = "AMP006"
 TRIGGERS = ("autocast", r"step\s*\(")
 
 
-def check(module: Module, options: Options) -> Iterator[Finding]:
-    from codemods.analysis.native.autocast import region
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    from codemods.training.autocast import region
 
     scalers = Scalers(module)
     for call in flow.calls_named(module, "step"):

@@ -15,8 +15,9 @@ from unittest import mock
 import pytest
 
 import amp_shim
-from codemods import discovery, engine
-from codemods.model import Options
+from codemods.engine import discovery
+from codemods.engine import passes as engine
+from codemods.findings import Options
 from codemods.rules import all_rules
 from tests.migrate import toy
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from codemods import rewrite
-from codemods.analysis.module import Module
-from codemods.analysis.project import Project
 from codemods.edits import Append, Code, Insert, Remove, Replace, Unwrap, Wrap
-from codemods.source import Source
+from codemods.files.source import Source
+from codemods.program.module import Module
+from codemods.program.project import Project
 
 
 def edited(text, make_edits):

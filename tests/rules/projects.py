@@ -3,9 +3,9 @@
 import re
 import textwrap
 
-from codemods import engine
-from codemods.analysis.project import Project
-from codemods.model import Options
+from codemods.engine import passes as engine
+from codemods.findings import Options
+from codemods.program.project import Project
 from codemods.rules import all_rules
 
 _MARK = re.compile(r"  # ((?:AMP|APEX)\d{3})\b.*")

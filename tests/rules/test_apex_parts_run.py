@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from codemods.analysis.apex_parts import catalogue
+from codemods.migration.apex.parts import catalogue
 from tests.rules.projects import migrate
 
 SCRIPT = """\

@@ -3,26 +3,27 @@
 import ast
 
 from codemods.edits import Insert, Replace, Wrap
-from codemods.model import Fix, Rule
+from codemods.findings import Fix
+from codemods.rules import Rule
 
 
 def calls(module, name):
     return [call for call in module.nodes(ast.Call) if getattr(call.func, "id", None) == name]
 
 
-def rename(module, options):
+def rename(module, program, options):
     for call in calls(module, "old"):
         fix = Fix("renamed", {module.path: [Replace(call.func, "new")]})
         yield module.finding(call, "TEST001", "old() is old", fix)
 
 
-def complain(module, options):
+def complain(module, program, options):
     for call in calls(module, "bad"):
         message = ast.literal_eval(call.args[0]) if call.args else "bad() is bad"
         yield module.finding(call, "TEST002", message)
 
 
-def rename_in_pairs(module, options):
+def rename_in_pairs(module, program, options):
     """`pair()` and the `partner()` of the file `other` change together, and gain a line."""
     for call in calls(module, "pair"):
         other = module.project.module(module.project.locate(module.path, "other"))
@@ -33,7 +34,7 @@ def rename_in_pairs(module, options):
         yield module.finding(call, "TEST003", "pair() is old", Fix("paired", edits))
 
 
-def wrap(module, options):
+def wrap(module, program, options):
     for first, last in zip(calls(module, "begin"), calls(module, "end"), strict=False):
         span = Wrap(module.statement(first), module.statement(last), "guard")
         fix = Fix("wrapped", {module.path: [span, Replace(first.func, "begun")]})

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from codemods import limits
-from codemods.model import FileError
-from codemods.source import Source
+from codemods.files import limits
+from codemods.files.source import Source
+from codemods.findings import FileError
 
 ODD_FILES = {
     "CRLF": b"a = 1\r\nold()\r\n",

@@ -9,14 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from codemods import engine, migration, survey
 from codemods.edits import Insert, Replace
-from codemods.model import Finding, Fix, Options
+from codemods.engine import passes as engine
+from codemods.engine import survey
+from codemods.findings import Finding, Fix, Options
+from codemods.migration import plan as migration
 from codemods.report import reference
 from codemods.rules import all_rules
 from tests.tool.rules import PAIR
 
-COMMAND = [sys.executable, "-c", "from codemods.process import run; run()"]
+COMMAND = [sys.executable, "-c", "from codemods.cli import main; main()"]
 APEX = "from apex import amp\n"
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from pathspec import GitIgnoreSpec
 
-from codemods import discovery, walk
+from codemods.engine import discovery
+from codemods.files import walk
 
 OLD = "old()\n"
 

@@ -10,12 +10,14 @@ from functools import partial
 
 import pytest
 
-from codemods import discovery, engine, migration, survey, workers
-from codemods.analysis.project import Project
 from codemods.edits import Insert, Remove, Replace
-from codemods.model import Finding, Fix, Options, Rule
-from codemods.rules import all_rules
-from codemods.source import Source
+from codemods.engine import discovery, survey, workers
+from codemods.engine import passes as engine
+from codemods.files.source import Source
+from codemods.findings import Finding, Fix, Options
+from codemods.migration import plan as migration
+from codemods.program.project import Project
+from codemods.rules import Rule, all_rules
 from tests.tool.rules import PAIR, RULES, calls
 
 
@@ -31,7 +33,7 @@ def texts(result):
 
 
 def replacing(name, code):
-    def check(module, options):
+    def check(module, program, options):
         for call in calls(module, name):
             fix = Fix("done", {module.path: [Replace(module.statement(call), code)]})
             yield module.finding(call, "MORE", name, fix)
@@ -93,7 +95,7 @@ def test_lines_in_a_message_follow_their_code(folder):
 
 
 def test_a_rule_that_crashes_stops_no_other(folder):
-    result = migrate(folder, {"a.py": "old()\n"}, lambda module, options: 1 / 0)
+    result = migrate(folder, {"a.py": "old()\n"}, lambda module, program, options: 1 / 0)
     assert texts(result) == {"a.py": "new()\n"}
     assert "a bug in amp-migrate stopped MORE0: ZeroDivision" in str(*result.errors.values())
 
@@ -113,7 +115,7 @@ def test_a_fix_that_waited_gets_its_turn(folder):
 def test_a_later_round_checks_only_what_could_have_changed(folder):
     seen = []
 
-    def watch(module, options):
+    def watch(module, program, options):
         seen.append(module.path.name)
         if module.path.name == "reader.py":
             other = module.project.module(module.path.with_name("a.py"))
@@ -129,7 +131,7 @@ def test_modules_are_freed_but_pending_fixes_stay_valid(folder, monkeypatch):
     monkeypatch.setattr(Project, "_RECENT_MODULES", 1)
     modules, alive = [], []
 
-    def watch(module, options):
+    def watch(module, program, options):
         gc.collect()
         modules.append(weakref.ref(module))
         alive.append(sum(reference() is not None for reference in modules))
@@ -203,15 +205,6 @@ def test_a_copy_is_not_cleared_by_its_twin_where_its_place_or_bytes_matter(
     result = engine.check(project, [all_rules()["VIEW001"]], Options(), survey.Pace(jobs))
     assert [finding.path for finding in result.remaining] == [folder.path / "b/user.py"]
     assert list(result.errors) == [folder.path / "c/read.py"]
-
-
-def test_a_screen_that_went_by_the_text_alone_is_not_asked_about_a_copy(folder):
-    asked = []
-    folder.write({"a.py": "old()\n", "b.py": "old()\n", "c.py": "old(1)\n"})
-    [project] = discovery.projects([folder.path])
-    rule = RULES[0]._replace(screen=lambda sketch: asked.append(sketch.path.name))
-    assert engine.check(project, [rule], Options()).remaining == []
-    assert asked == ["a.py", "c.py"]
 
 
 def many_files():

@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from codemods.cli import main
-from codemods.diff import LineMap, LocalMatcher
-from codemods.source import Source
+from codemods.files.diff import LineMap, LocalMatcher
+from codemods.files.source import Source
 
 NAME = 'a b,c:%é"\n.py'
 MESSAGE = "50%\n::error::{0} \x1b[2J [x](1)"

@@ -2,7 +2,7 @@
 
 import ast
 
-from codemods.analysis.scopes import Index
+from codemods.program.scopes import Index
 
 CODE = """
 import a.b, c as d

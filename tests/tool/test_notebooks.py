@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from codemods import storage
-from codemods.model import FileError
+from codemods.files import storage
+from codemods.findings import FileError
 
 
 def notebook(*cells, language="python", as_lines=True, **layout):

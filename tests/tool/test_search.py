@@ -1,4 +1,4 @@
-from codemods.analysis.project import Project
+from codemods.program.project import Project
 
 
 def test_each_search_gives_all_matches_however_far_an_earlier_one_went(tmp_path):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from codemods import engine
+from codemods.engine import passes as engine
 from tests.tool.rules import PAIR
 
 PAIRED = {"main.py": b"prepare()\nimport other\npaired()\n", "other.py": b"partnered()\n"}

@@ -9,11 +9,11 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from codemods import engine
-from codemods.analysis.project import Project
-from codemods.analysis.views import leads
-from codemods.model import Options
+from codemods.engine import passes as engine
+from codemods.findings import Options
+from codemods.program.project import Project
 from codemods.rules import all_rules
+from codemods.views import leads
 
 RULES = [rule for code, rule in all_rules().items() if code.startswith("VIEW")]
 VIEW_ERROR = re.compile(r"(is a view|view was created in \w+ mode) and .*modified inplace")
@@ -37,9 +37,9 @@ def every_line(text):
 
 
 def check(root, files):
-    """The findings, which must be the same with no trigger or screen and a lead on every line."""
+    """The findings, which must be the same with no trigger and a lead on every line."""
     result = engine.check(project(root, files), RULES, Options())
-    untriggered = [rule._replace(triggers=(), screen=None) for rule in RULES]
+    untriggered = [rule._replace(triggers=()) for rule in RULES]
     with mock.patch.object(leads, "find", every_line):
         again = engine.check(project(root, files), untriggered, Options())
     assert (result.errors, again.errors) == ({}, {})

@@ -1,0 +1,1 @@
+"""Settings, discovery, running the rules, and applying their fixes."""

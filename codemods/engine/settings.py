@@ -1,0 +1,204 @@
+"""Settings, from the command line, ``pyproject.toml`` and ``setup.cfg``."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from codemods.findings import Options
+from codemods.rules import Rule, all_rules
+
+SECTION = "amp-migrate"
+_FIRST_NATIVE_AMP = (1, 6)
+
+
+class SettingError(Exception):
+    """A setting is unknown or has a wrong value. Nothing has been changed yet."""
+
+
+class Settings(NamedTuple):
+    """The fields are the keys of a settings file, and the options of the same names."""
+
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    device_type: str = Options().device_type
+    to: str = Options().to
+    target_torch: tuple[int, int] | None = None
+
+    @property
+    def options(self) -> Options:
+        return Options(
+            self.device_type, "shim" if self.to == "shim" else "native", self.target_torch
+        )
+
+    @property
+    def rules(self) -> list[Rule]:
+        chosen = (rule for code, rule in all_rules().items() if code.startswith(self.select or ""))
+        return [rule for rule in chosen if not self.ignores(rule.code)]
+
+    def ignores(self, code: str) -> bool:
+        """Where ``select`` and ``ignore`` both match, the longer prefix wins."""
+        ignored, selected = (
+            max((len(prefix) for prefix in prefixes if code.startswith(prefix)), default=0)
+            for prefixes in (self.ignore, self.select)
+        )
+        return ignored > 0 and ignored >= selected
+
+
+class SettingsFile(NamedTuple):
+    folder: Path
+    settings: Settings
+
+
+class SettingsFiles:
+    """Finds the settings files above a folder, and reads each once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Path, tuple[SettingsFile, ...]] = {}
+
+    def above(self, folder: Path) -> tuple[SettingsFile, ...]:
+        """Nearest first, up to the top of the repository. Raises SettingError."""
+        if folder not in self._found:
+            is_top = folder == folder.parent or os.path.exists(os.path.join(folder, ".git"))
+            outer = () if is_top else self.above(folder.parent)
+            own = _read(folder, "pyproject.toml", _toml) or _read(folder, "setup.cfg", _ini)
+            self._found[folder] = (own, *outer) if own else outer
+        return self._found[folder]
+
+
+def parse(key: str, value: object) -> Any:
+    """The value of one setting, as ``Settings`` holds it. Raises SettingError."""
+    return _PARSERS[key](value)
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> SettingError:
+    from difflib import get_close_matches
+
+    [nearest] = get_close_matches(word, list(known), n=1, cutoff=0)
+    return SettingError(f"unknown {kind} {word!r}; did you mean {nearest!r}?")
+
+
+def _read(folder: Path, name: str, load: Callable[[str], object]) -> SettingsFile | None:
+    if not os.path.isfile(os.path.join(folder, name)):
+        return None
+    path = folder / name
+    try:
+        text = _text(path)
+        # A broken file that is only meant for other tools is none of our business.
+        table = load(text) if re.search(r"amp[-_]migrate", text) else None
+        return None if table is None else SettingsFile(folder, _settings(table))
+    except (OSError, ValueError, SettingError) as error:
+        raise SettingError(f"{path}: {error}") from error
+
+
+def _text(path: Path) -> str:
+    """PowerShell writes UTF-16, and settings that went unseen would leave no file excluded."""
+    is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return path.read_text("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+
+
+def _toml(text: str) -> object:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    tools = tomllib.loads(text).get("tool")
+    return _section(tools) if isinstance(tools, dict) else None
+
+
+def _ini(text: str) -> object:
+    import configparser
+
+    # Keys under [DEFAULT] are for other tools, so no section is given that role.
+    parser = configparser.ConfigParser(
+        interpolation=None, default_section="", inline_comment_prefixes=("#", ";")
+    )
+    try:
+        parser.read_string(text, source="setup.cfg")
+    except configparser.Error as error:
+        raise SettingError(" ".join(error.message.split())) from error
+    table = _section({name: dict(parser[name]) for name in parser.sections()})
+    for key, value in table.items() if isinstance(table, dict) else ():
+        if re.match(r"""[\s\[]*["']""", value):
+            raise SettingError(f"{key}: values in setup.cfg take no quotes or brackets")
+    return table
+
+
+def _section(sections: Mapping[str, object]) -> object:
+    for name in ("amp_migrate", f"tool:{SECTION}", f"tool.{SECTION}"):
+        if name in sections:
+            raise unknown("section", name, [SECTION])
+    return sections.get(SECTION)
+
+
+def _settings(table: object) -> Settings:
+    if not isinstance(table, dict):
+        raise SettingError(f"{SECTION} must be a table")
+    values = {}
+    for key, value in table.items():
+        if key not in _PARSERS:
+            raise unknown("key", key, _PARSERS)
+        try:
+            values[key.replace("-", "_")] = parse(key, value)
+        except SettingError as error:
+            raise SettingError(f"{key}: {error}") from error
+    return Settings(**values)
+
+
+def _string(value: object) -> str:
+    if not isinstance(value, str):
+        raise SettingError(f"expected a string in quotes, not {value!r}")
+    return value.strip()
+
+
+def _strings(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else re.split(r"[,\n]", _string(value))
+    return tuple(filter(None, map(_string, items)))
+
+
+def _codes(value: object) -> tuple[str, ...]:
+    prefixes = tuple(" ".join(_strings(value)).replace(",", " ").upper().split())
+    for prefix in prefixes:
+        if not any(code.startswith(prefix) for code in all_rules()):
+            families = {code.rstrip("0123456789") for code in all_rules()}
+            raise unknown("code", prefix, [*all_rules(), *families])
+    return prefixes
+
+
+def _device_type(value: object) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name := _string(value)):
+        raise SettingError(f"expected a device type such as cuda or cpu, not {name!r}")
+    return name
+
+
+def _to(value: object) -> str:
+    if (name := _string(value)) not in ("native", "shim"):
+        raise unknown("value", name, ("native", "shim"))
+    return name
+
+
+def _version(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,4})(?:\.([0-9]{1,4})(?:[.+a-z].*)?)?", _string(value))
+    if not match:
+        raise SettingError(f"expected a version such as 1.13 or 2.1.0, not {value!r}")
+    version = int(match[1]), int(match[2] or 0)
+    if version < _FIRST_NATIVE_AMP:
+        raise SettingError(f"torch {value} has no native amp, which came with 1.6")
+    return version
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "select": _codes,
+    "ignore": _codes,
+    "exclude": _strings,
+    "device-type": _device_type,
+    "to": _to,
+    "target-torch": _version,
+}

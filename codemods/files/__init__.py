@@ -1,0 +1,1 @@
+"""Reading, walking and writing files and notebooks."""

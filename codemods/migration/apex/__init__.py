@@ -1,0 +1,1 @@
+"""What the code uses of apex, and how each use is taken out."""

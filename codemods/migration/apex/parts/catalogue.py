@@ -1,0 +1,116 @@
+"""What amp_shim provides of apex, and what people use in place of the rest.
+
+The names are spelled out because this package never imports amp_shim. A test compares the two.
+"""
+
+from __future__ import annotations
+
+import re
+
+from codemods.program.names import within
+
+_FP16_HELPERS = (
+    "BN_convert_float FP16Model clip_grad_norm convert_module convert_network "
+    "master_params_to_model_params model_grads_to_master_grads network_to_half prep_param_lists "
+    "to_python_float tofp16"
+)
+_SYNC_BN = "SyncBatchNorm convert_syncbn_model create_syncbn_process_group"
+_NAMES = {
+    "fp16_utils": f"DynamicLossScaler FP16_Optimizer LossScaler {_FP16_HELPERS}",
+    "fp16_utils.fp16_optimizer": "FP16_Optimizer",
+    "fp16_utils.fp16util": _FP16_HELPERS,
+    "fp16_utils.loss_scaler": "DynamicLossScaler LossScaler to_python_float",
+    "normalization": "FusedLayerNorm FusedRMSNorm",
+    "normalization.fused_layer_norm": "FusedLayerNorm FusedRMSNorm",
+    "optimizers": "FusedAdagrad FusedAdam FusedLAMB FusedNovoGrad FusedSGD",
+    "optimizers.fused_adagrad": "FusedAdagrad",
+    "optimizers.fused_adam": "FusedAdam",
+    "optimizers.fused_lamb": "FusedLAMB",
+    "optimizers.fused_novograd": "FusedNovoGrad",
+    "optimizers.fused_sgd": "FusedSGD",
+    "parallel": f"DistributedDataParallel {_SYNC_BN}",
+    "parallel.LARC": "LARC",
+    "parallel.distributed": "DistributedDataParallel",
+    "parallel.optimized_sync_batchnorm": "SyncBatchNorm",
+    "parallel.sync_batchnorm": _SYNC_BN,
+}
+#: For each module of apex that amp_shim has too, its names.
+PROVIDED = {f"apex.{module}": frozenset(names.split()) for module, names in _NAMES.items()}
+#: Names that a star import of a provided module got from apex and does not get from amp_shim.
+STAR_GAPS = frozenset(
+    {"MixedFusedLayerNorm", "MixedFusedRMSNorm", "FusedMixedPrecisionLamb", "ReduceOp", "Reducer"}
+)
+#: Options that amp_shim's class refuses unless they are off.
+REFUSED_OPTIONS = {
+    "DistributedDataParallel": ("allreduce_communicators", "retain_allreduce_buffers"),
+    "FusedAdam": ("capturable", "master_weights"),
+}
+#: Options of an early FusedAdam, which is a different class.
+OLD_OPTIONS = {"FusedAdam": ("eps_inside_sqrt", "max_grad_norm")}
+#: `apex` or `amp_C`, for the APEX rules to share. One literal in front keeps the search fast.
+MENTION = r"p[e_](?:(?<=ape)x|(?<=amp_)C)"
+#: The compiled extensions that scripts import, which are top-level modules.
+EXTENSIONS = ("amp_C", "apex_C")
+
+_REMOVED = (
+    "apex.parallel",
+    "apex.fp16_utils",
+    "apex.RNN",
+    "apex.pyprof",
+    "apex.reparameterization",
+)
+_ADVICE = {
+    "amp_C": "torch's _foreach operations",
+    "apex_C": "torch._utils._flatten_dense_tensors",
+    "apex.multi_tensor_apply": "torch's _foreach operations",
+    "apex.contrib.clip_grad": "torch.nn.utils.clip_grad_norm_",
+    "apex.contrib.fmha": "torch.nn.functional.scaled_dot_product_attention",
+    "apex.contrib.layer_norm": "torch.nn.LayerNorm",
+    "apex.contrib.multihead_attn": "torch.nn.MultiheadAttention",
+    "apex.contrib.sparsity": "torch.sparse or torchao",
+    "apex.contrib.xentropy": "torch.nn.functional.cross_entropy with label_smoothing",
+    "apex.fused_dense": "torch.nn.Linear",
+    "apex.mlp": "torch.nn.Sequential",
+    "apex.normalization": "torch.nn.LayerNorm or torch.nn.RMSNorm",
+    "apex.optimizers.FP16_Optimizer": "amp_shim.fp16_utils.FP16_Optimizer, whose steps differ",
+    "apex.parallel.Reducer": "torch.distributed.all_reduce",
+    "apex.pyprof": "torch.profiler",
+    "apex.reparameterization": "torch.nn.utils.parametrizations.weight_norm",
+    "apex.RNN": "torch.nn.LSTM or torch.nn.GRU",
+    "apex.transformer": "Megatron Core",
+}
+
+
+def may_import(text: str, name: str = r"apex\b") -> bool:
+    """False for a file in which no match of ``name`` could begin the path of an import."""
+    statement = r"(?:from|import|,|^)[\s\\]*\Z"
+    starts = (match.start() for match in re.finditer(name, text))
+    return any(re.search(statement, text[max(start - 200, 0) : start]) for start in starts)
+
+
+def may_import_part(text: str) -> bool:
+    """False for a file that has no import of apex but ``from apex import amp``."""
+    more_than_amp = r"apex\b(?![ \t]+import[ \t]+amp[ \t]*[\r\n#])"
+    return may_import(text, more_than_amp) or any(name in text for name in EXTENSIONS)
+
+
+def split(dotted: str) -> tuple[str, str]:
+    """The longest provided module in a dotted name (or ``apex``), and the name that follows."""
+    parts = dotted.split(".")
+    ends = (n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in PROVIDED)
+    end = next(ends, 1)
+    return ".".join(parts[:end]), "".join(parts[end : end + 1])
+
+
+def is_provided(dotted: str) -> bool:
+    module, name = split(dotted)
+    return module in PROVIDED and (not name or name in PROVIDED[module])
+
+
+def is_removed(dotted: str) -> bool:
+    """Whether even a current apex lacks it."""
+    return any(within(dotted, package) for package in _REMOVED)
+
+
+def advice(dotted: str) -> str | None:
+    return next((text for package, text in _ADVICE.items() if within(dotted, package)), None)

@@ -1,0 +1,123 @@
+"""Decide how each group of files leaves apex's amp, natively or on the shim, and plan the edits."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from codemods.findings import Finding, Options
+from codemods.migration.groups import Group, find_groups
+from codemods.migration.native import go_native
+from codemods.migration.obstacle import Obstacle
+from codemods.migration.patch import Patch
+from codemods.migration.requirements import requirement_notes
+from codemods.migration.to_shim import swap_imports
+from codemods.migration.uses import AmpFile
+from codemods.program.program import Program
+from codemods.program.project import Project
+
+
+def plan(project: Project, options: Options) -> list[Finding]:
+    findings: list[Finding] = []
+    native: set[AmpFile] = set()
+    fallbacks: list[tuple[Group, Finding]] = []
+    for group in find_groups(project):
+        outcome = _try_native(group, project, options)
+        if isinstance(outcome, Finding):
+            fallbacks.append((group, outcome))
+        else:
+            is_used = any(use.member for file in group.files for use in file.uses)
+            summary = (
+                "native torch.amp" if is_used else "dropped an import of amp that nothing called"
+            )
+            findings += _offer(outcome, summary, group, project)
+            native.update(group.files)
+    for group, reason in fallbacks:
+        group.files = [file for file in group.files if file not in native]
+        if any(file.on_apex for file in group.files):
+            patch = _to_shim(group, reason, project, options)
+            findings += _offer(patch, "amp_shim in place of apex", group, project)
+        elif options.to != "shim":
+            findings.append(reason)
+    return findings
+
+
+def _program(group: Group, project: Project) -> Program:
+    program = Program(project, group.paths)
+    for file in group.files:
+        program.add(file.module)
+    return program
+
+
+def _try_native(group: Group, project: Project, options: Options) -> Patch | Finding:
+    """The native rewrite, or the reason why there is none."""
+    if options.to == "shim":
+        return group.lead.module.finding(group.lead.first, "APEX002", "--to shim asked for it")
+    program = _program(group, project)
+    try:
+        _check_readable(group, program)
+        return go_native(group.files, program, options)
+    except Obstacle as obstacle:
+        return program.module(obstacle.node).finding(obstacle.node, "APEX002", str(obstacle))
+
+
+def _to_shim(group: Group, reason: Finding, project: Project, options: Options) -> Patch:
+    patch = Patch(_program(group, project))
+    for file in group.files:
+        swap_imports(file, patch)
+    patch.notes.append(reason)
+    _report_backward_elsewhere(group, patch)
+    if not options.supports(2, 4):
+        patch.note(group.lead.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
+    return patch
+
+
+def _report_backward_elsewhere(group: Group, patch: Patch) -> None:
+    """A library that calls ``scale_loss`` for the script goes on importing apex itself."""
+    uses = [use for file in group.files for use in file.uses]
+    if any(use.member in ("", "scale_loss") for use in uses):
+        return
+    for call in (patch.program.call_of(use.node) for use in uses if use.member == "initialize"):
+        if call and (call.args[1:] or any(k.arg == "optimizers" for k in call.keywords)):
+            patch.unsolved(
+                call,
+                "no `scale_loss` goes with this optimizer; if a library calls it, the library "
+                "still imports apex, so start the script with `python -m amp_shim`",
+            )
+
+
+def _check_readable(group: Group, program: Program) -> None:
+    """A file that does not parse may hold a step or a clip that we would leave as it is."""
+    for path, text in program.texts.items():
+        trains = re.search(r"apex|amp\.|\.step\(|\.grad\b|clip_grad", text)
+        if trains and program.project.try_module(path) is None:
+            raise Obstacle(
+                group.lead.first, f"{path.name} is part of this program and does not parse"
+            )
+
+
+def _offer(patch: Patch, summary: str, group: Group, project: Project) -> Iterator[Finding]:
+    patch.notes += requirement_notes(project.root, group.lead.module.path)
+    fix = patch.finish(summary)
+    outside = sorted(set(fix.edits) - project.targets)
+    mine = [file for file in group.files if file.module.path in project.targets]
+    if outside:
+        others = ", ".join(_shown(path, project) for path in outside)
+        message = (
+            f"apex's amp can only be replaced here together with {others}; "
+            "run amp-migrate on a folder that holds them all"
+        )
+        yield from (
+            file.module.finding(file.first, "APEX001", message) for file in mine if file.on_apex
+        )
+        return
+    if fix.edits and mine:
+        lead = group.lead if group.lead in mine else mine[0]
+        yield lead.module.finding(lead.first, "APEX001", "uses apex's amp API", fix)
+    yield from patch.leftovers
+
+
+def _shown(path: Path, project: Project) -> str:
+    return Path(os.path.relpath(path, project.root)).as_posix()
