@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from tests.views import harness
+from tests import harness
+from tests.views import execution
 
 PROGRAM = """
     class Memory:
@@ -42,6 +43,6 @@ PROGRAM = """
     ],
 )
 def test_a_write_is_reported_exactly_if_torch_raises(statement, tmp_path):
-    source = harness.IMPORTS + textwrap.dedent(PROGRAM).format(statement=statement)
-    findings = harness.check(tmp_path, {"a.py": source})
-    assert bool(findings) == harness.raises_view_error(harness.load(source))
+    source = execution.IMPORTS + textwrap.dedent(PROGRAM).format(statement=statement)
+    findings = harness.check(tmp_path, {"a.py": source}, "VIEW")
+    assert bool(findings) == execution.raises_view_error(execution.load(source))

@@ -6,7 +6,8 @@ import textwrap
 import pytest
 import torch
 
-from tests.views import harness
+from tests import harness
+from tests.views import execution
 
 needs_groups = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs `except*`")
 
@@ -30,13 +31,13 @@ def test_a_function_inside_a_block_is_checked(opening, closing, tmp_path):
     inner = textwrap.indent(FAULTY, " " * 8)
     text = f"import torch\nasync def serve(source):\n    {opening}\n{inner}    {closing}\n"
     files = {"a.py": text}
-    assert harness.places(tmp_path, harness.check(tmp_path, files)) == harness.marked(files)
+    harness.assert_marked(tmp_path, harness.check(tmp_path, files, "VIEW"), files)
 
 
 @needs_groups
 @pytest.mark.parametrize("ending", ["pass", "raise KeyError"])
 def test_a_later_handler_of_a_group_sees_what_an_earlier_one_wrote(ending, tmp_path):
-    source = harness.IMPORTS + textwrap.dedent(f"""\
+    source = execution.IMPORTS + textwrap.dedent(f"""\
         def f(x):
             y, total = x * 2, x.sum()
             try:
@@ -52,8 +53,8 @@ def test_a_later_handler_of_a_group_sees_what_an_earlier_one_wrote(ending, tmp_p
                 pass
             return total
         """)
-    fixed, left = harness.fix(tmp_path, {"a.py": source})
+    fixed, left, _ = harness.fix(tmp_path, {"a.py": source}, "VIEW")
     assert left == []
     torch.testing.assert_close(
-        harness.observe(harness.load(fixed["a.py"])), harness.intended(source)
+        execution.observe(execution.load(fixed["a.py"])), execution.intended(source)
     )

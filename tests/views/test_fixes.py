@@ -5,7 +5,8 @@ import textwrap
 import pytest
 import torch
 
-from tests.views import harness
+from tests import harness
+from tests.views import execution
 
 SCRIPTED = [
     "a, b = (x * 2).chunk(2)\na *= x[0]\nb.clamp_(0.0, 1.0).exp_()\nreturn a + b",
@@ -24,7 +25,7 @@ def function(body):
 
 
 def fixed(root, source):
-    return harness.fix(root, {"program.py": source})[0]["program.py"]
+    return harness.fix(root, {"program.py": source}, "VIEW").files["program.py"]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
@@ -34,7 +35,7 @@ def test_torchscript_gives_the_same(body, tmp_path):
     after = fixed(tmp_path, before)
     assert after != before
     units = [torch.jit.CompilationUnit(text.partition("\n")[2]) for text in (before, after)]
-    old, new = (harness.observe(unit.f, grad=False) for unit in units)
+    old, new = (execution.observe(unit.f, grad=False) for unit in units)
     torch.testing.assert_close(new, old, rtol=0, atol=0)
 
 
@@ -47,7 +48,7 @@ def test_reslicing_gives_the_same_views_of_any_length(cut, length, tmp_path):
     assert after != before
 
     def layout(source):
-        views = harness.load(source)(torch.zeros(2, length).t())
+        views = execution.load(source)(torch.zeros(2, length).t())
         return [(t.shape, t.stride(), t.storage_offset(), t.tolist()) for t in views]
 
     assert layout(after) == layout(before)
@@ -108,7 +109,7 @@ def test_losses_cut_from_a_model_output_in_a_training_loop(tmp_path):
 )
 def test_code_too_big_to_follow_is_never_rebound_blindly(filler, tmp_path):
     start = "def f(x, items):\n    y = x * 2\n    a, b = y.chunk(2)\n    a += 1\n"
-    (finding,) = harness.check(tmp_path, {"big.py": f"{start}{filler}    return y\n"})
+    (finding,) = harness.check(tmp_path, {"big.py": f"{start}{filler}    return y\n"}, "VIEW")
     assert finding.line == 4
     assert "take ordinary views" in finding.message
 
@@ -117,7 +118,8 @@ def test_the_pieces_of_an_expanded_tensor_see_each_other(tmp_path):
     before = function("a, b = (x * 2).expand(2, 6, 6).unbind()\na += 1\nreturn a * b")
     after = fixed(tmp_path, before)
     results = [
-        harness.observe(harness.load(harness.IMPORTS + s), grad=False) for s in (before, after)
+        execution.observe(execution.load(execution.IMPORTS + s), grad=False)
+        for s in (before, after)
     ]
     assert after != before
     torch.testing.assert_close(*results)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.views import harness, programs
+from tests import harness
+from tests.views import execution, programs
 
 BATCHES, SIZE = 8, 40
 
@@ -11,7 +12,7 @@ BATCHES, SIZE = 8, 40
 def outcome(function, **options):
     """Values and gradients, or the text of the error."""
     try:
-        return harness.observe(function, **options)
+        return execution.observe(function, **options)
     except RuntimeError as error:
         return str(error)
 
@@ -22,30 +23,30 @@ def assert_same(actual, expected, source):
 
 
 def judge(seed, root):
-    source = harness.IMPORTS + programs.program(seed)
-    fixed, left = harness.fix(root, {"program.py": source})
-    assert harness.fix(root, fixed)[0] == fixed
+    source = execution.IMPORTS + programs.program(seed)
+    fixed, left, _ = harness.fix(root, {"program.py": source}, "VIEW")
+    assert harness.fix(root, fixed, "VIEW").files == fixed
     fixed = fixed["program.py"]
-    before, after = harness.load(source), harness.load(fixed)
+    before, after = execution.load(source), execution.load(fixed)
     assert_same(outcome(after, grad=False), outcome(before, grad=False), source + fixed)
 
     old, new = outcome(before), outcome(after)
     if not isinstance(old, str):
         assert_same(new, old, source + fixed)
         return "worked"
-    if not harness.VIEW_ERROR.search(old):
+    if not execution.VIEW_ERROR.search(old):
         return "has another fault"
     if not isinstance(new, str):
-        assert_same(new, harness.intended(source), source + fixed)
+        assert_same(new, execution.intended(source), source + fixed)
         return "fixed"
     if left:
         return "reported"
-    return "missed" if harness.VIEW_ERROR.search(new) else "has another fault"
+    return "missed" if execution.VIEW_ERROR.search(new) else "has another fault"
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_programs(batch, tmp_path):
-    verdicts = [judge(batch * SIZE + index, tmp_path) for index in range(SIZE)]
-    assert verdicts.count("fixed") >= SIZE // 4
-    assert verdicts.count("missed") <= 1
-    assert verdicts.count("has another fault") <= SIZE // 6
+    outcomes = [judge(batch * SIZE + index, tmp_path) for index in range(SIZE)]
+    assert outcomes.count("fixed") >= SIZE // 4
+    assert outcomes.count("missed") <= 1
+    assert outcomes.count("has another fault") <= SIZE // 6

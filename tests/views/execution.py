@@ -1,7 +1,6 @@
-"""Run the view rules on small programs, and execute them before and after the fix."""
+"""Execute a function `f(x)` as torch does, and as its author meant it."""
 
 import re
-import textwrap
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -9,64 +8,8 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from codemods.engine import passes as engine
-from codemods.findings import Options
-from codemods.program.project import Project
-from codemods.rules import all_rules
-from codemods.views import leads
-
-RULES = [rule for code, rule in all_rules().items() if code.startswith("VIEW")]
 VIEW_ERROR = re.compile(r"(is a view|view was created in \w+ mode) and .*modified inplace")
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n\n"
-
-
-def project(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(text.encode())
-    paths = [root / name for name in files]
-    return Project(root, paths, lambda folder: paths)
-
-
-def dedented(files):
-    return {name: textwrap.dedent(text).lstrip("\n") for name, text in files.items()}
-
-
-def every_line(text):
-    return tuple(match.start() for match in re.finditer(r"(?m)^.", text))
-
-
-def check(root, files):
-    """The findings, which must be the same with no trigger and a lead on every line."""
-    result = engine.check(project(root, files), RULES, Options())
-    untriggered = [rule._replace(triggers=()) for rule in RULES]
-    with mock.patch.object(leads, "find", every_line):
-        again = engine.check(project(root, files), untriggered, Options())
-    assert (result.errors, again.errors) == ({}, {})
-    assert result.remaining == again.remaining
-    return result.remaining
-
-
-def fix(root, files):
-    """The new texts, and the findings that are left."""
-    result = engine.migrate(project(root, files), RULES, Options())
-    assert result.errors == {}
-    changed = {p.relative_to(root).as_posix(): c[1].text for p, c in result.changes.items()}
-    return files | changed, result.remaining
-
-
-def marked(files):
-    """(file, line, code) for each line that ends in a comment with a rule's code."""
-    return sorted(
-        (name, number, code)
-        for name, text in files.items()
-        for number, line in enumerate(text.splitlines(), 1)
-        for code in re.findall(r"VIEW\d{3}", line.partition("  # ")[2])
-    )
-
-
-def places(root, findings):
-    return sorted((f.path.relative_to(root).as_posix(), f.line, f.code) for f in findings)
 
 
 def load(source):
