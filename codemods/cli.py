@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +30,10 @@ class _DefaultCommand(click.Command):
     def make_context(
         self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
     ) -> click.Context:
-        for command in (check, explain):
+        commands = [check, explain]
+        if args[:1] == ["verify"]:  # Loaded only now, to keep the start of `check` quick.
+            commands.append(importlib.import_module("codemods.verify.command").verify)
+        for command in commands:
             if args[:1] == [command.name]:
                 return command.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
         return super().make_context(info_name, args, parent, **extra)
@@ -123,6 +127,7 @@ def main(paths: tuple[str, ...], diff: bool, **options: Any) -> None:
       amp-migrate --diff .                see the change first
       amp-migrate .                       make it
       amp-migrate --to shim .             only swap the imports
+      amp-migrate verify -- COMMAND       show that training stays the same
       amp-migrate check .                 only report
       amp-migrate check --select VIEW .   only report in-place writes to views
       amp-migrate explain APEX001         read about a code

@@ -54,6 +54,6 @@ def train(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fp16", action="store_true")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--accumulate", type=int, default=2)
     train(parser.parse_args())

@@ -5,11 +5,11 @@ from pathlib import Path
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
 
 
-def test_the_demo_learns_the_same_on_the_shim_and_natively():
+def test_the_demo_migrates_and_ends_by_verifying():
     output = subprocess.check_output([sys.executable, DEMO], text=True, stderr=subprocess.STDOUT)
-    rows = [line.split() for line in output.rpartition("torch.amp\n")[2].splitlines()]
-    shim, native = ([float(row[column]) for row in rows] for column in (1, 2))
+    migration, _, verification = output.partition("$ amp-migrate verify")
 
-    assert all(code in output for code in ("APEX001", "VIEW001", "+        scaler.scale(loss)"))
-    assert shim == native
-    assert native[-1] < native[0] / 2
+    for part in ("APEX001", "VIEW001", "+        scaler.scale(loss)", "amp-migrate verify --"):
+        assert part in migration
+    assert "Same. Over 20 steps" in verification
+    assert "The project fails as it is" in verification

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 #: A part of `codemods` imports only itself and the parts on the lines below its own.
 LAYERS = [
     {"cli"},
-    {"report"},
+    {"report", "verify"},
     {"engine"},
     {"rules", "rewrite"},
     {"migration"},
@@ -79,7 +79,11 @@ def test_the_packages_keep_apart(package, banned):
 
 @pytest.mark.parametrize(
     ("library", "users"),
-    [("libcst", ["rewrite"]), ("click", ["cli", "report.text"]), ("pathspec", ["files.walk"])],
+    [
+        ("libcst", ["rewrite"]),
+        ("click", ["cli", "report.text", "verify.command"]),
+        ("pathspec", ["files.walk"]),
+    ],
 )
 def test_a_library_has_its_place(library, users):
     found = importers(library, within="codemods")

@@ -34,6 +34,9 @@ def findings(outcome: Outcome) -> Iterator[str]:
             yield style(f"{title}:", bold=True)
             yield from (f"  {_line(entry, colour)}" for entry in entries)
             yield ""
+    if outcome.of_kind(Kind.NATIVE):
+        before = " --before HEAD" if outcome.mode == "write" else ""
+        yield f"To see that training stays the same: amp-migrate verify{before} -- YOUR COMMAND"
 
 
 def errors(outcome: Outcome) -> Iterator[str]:

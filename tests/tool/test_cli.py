@@ -144,6 +144,7 @@ def test_summary_groups_what_happened_at_the_lines_as_written(planned):
         "  native.py:3:1: APEX003 now in fp32\n\n"
         "Needs a person:\n"
         "  stuck.py:2:1: APEX001 half a group\n\n"
+        "To see that training stays the same: amp-migrate verify --before HEAD -- YOUR COMMAND\n"
         "Checked 4 files, changed 3 (3 fixes), 1 finding left.\n"
     )
     assert result.exit_code == 1

@@ -1,0 +1,1 @@
+"""``verify`` puts this folder on ``PYTHONPATH``, so it must hold ``sitecustomize`` alone."""

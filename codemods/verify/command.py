@@ -1,0 +1,207 @@
+"""The ``verify`` command: its options, its progress and its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from codemods.verify import plot, report, sources, verdict
+from codemods.verify.records import CannotRun
+from codemods.verify.runs import Runner
+from codemods.verify.sandbox import Sandbox
+from codemods.verify.verdict import Result, Versions
+
+_STATUS = {"same": 0, "different": 1, "cannot tell": 2}
+_INTERRUPTED = 130
+_CONTEXT = {
+    "help_option_names": ["-h", "--help"],
+    "max_content_width": 100,
+    "ignore_unknown_options": True,
+}
+
+
+class _EndsWithCommand(click.Command):
+    """Keeps what follows ``--`` apart from the migration's options, which click would merge."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.params["command"] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+
+@click.command(cls=_EndsWithCommand, context_settings=_CONTEXT)
+@click.option(
+    "--before", metavar="REVISION", help="Compare this git revision with the files as they are."
+)
+@click.option(
+    "--steps",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    help="Stop each run after N optimizer steps.",
+)
+@click.option(
+    "--seed",
+    metavar="N",
+    type=click.IntRange(0, 2**31),
+    default=0,
+    show_default=True,
+    help="The seed of torch, numpy and random.",
+)
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0, min_open=True),
+    help="Give up on a run that takes longer.",
+)
+@click.option(
+    "--project",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="The top of the project.  [default: that of the git repository, or .]",
+)
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="The form of the report.",
+)
+@click.option(
+    "--plot",
+    "picture",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the runs over each other, in a .png, .svg or .pdf file.",
+)
+@click.argument("migration", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
+def verify(style: str, picture: Path | None, **options: Any) -> None:
+    """Run COMMAND before and after the migration, and say whether training stayed the same.
+
+    COMMAND runs a few times, for a few steps each. The project's files are not changed. Any other
+    option, such as --device-type, goes to the migration.
+
+    \b
+    Examples:
+      amp-migrate verify -- bash run_training.sh
+      amp-migrate verify --before HEAD -- python train.py --fp16
+
+    Exits with 0 for the same, 1 for different, and 2 if it cannot tell or cannot run.
+    """
+    if not options["command"]:
+        raise click.UsageError("Give the training command after --, as in: -- python train.py")
+    if options["before"] and options["migration"]:
+        raise click.UsageError(
+            f"With --before nothing is migrated, so {options['migration'][0]} has no use."
+        )
+    context, progress = click.get_current_context(), _Progress(options["steps"])
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue  # Under nohup.
+        previous = signal.signal(number, signal.default_int_handler)
+        context.call_on_close(functools.partial(signal.signal, number, previous))
+    try:
+        with contextlib.closing(progress):
+            figure = picture and plot.new_figure(picture)
+            result = _compare(progress, **options)
+    except CannotRun as error:
+        result = Result(reason=error.args[0])
+    except KeyboardInterrupt:
+        _echo(["Interrupted. The command was stopped, and the project is unchanged."], err=True)
+        context.exit(_INTERRUPTED)
+    _echo(report.as_text(result) if style == "text" else report.as_json(result).splitlines())
+    if picture and "after" in result.runs:
+        plot.draw(figure, result, picture)
+    context.exit(_STATUS[result.verdict])
+
+
+def _compare(
+    progress: _Progress,
+    command: Sequence[str],
+    migration: Sequence[str],
+    before: str | None,
+    project: Path | None,
+    **limits: Any,
+) -> Result:
+    sandbox = _sandbox(project or sources.find_project(Path.cwd()))
+    old = sources.at_revision(sandbox.project, before) if before else {}
+    new = {} if before else sources.migrated(sandbox, {}, migration)
+    if old == new:
+        raise CannotRun(
+            f"No tracked file differs from {before}, so there is nothing to compare."
+            if before
+            else f"amp-migrate would change nothing in {sandbox.project}. To check a migration "
+            "that is already made, name the revision from before it, as in --before HEAD."
+        )
+    versions = Versions(
+        old,
+        new,
+        repaired=lambda: sources.migrated(sandbox, old, ["--ignore", "APEX,AMP"]),
+        may_add_amp=lambda run: not run.imported_apex if before else "--add-amp" in migration,
+    )
+    _echo(_warning(sandbox, command, limits["steps"]), err=True)
+    changed = [*old, *new]
+    runner = Runner(sandbox, command, Path.cwd(), changed=changed, progress=progress, **limits)
+    return verdict.verify(runner, versions)
+
+
+def _sandbox(project: Path) -> Sandbox:
+    if sys.platform != "linux":
+        raise CannotRun("verify runs only on Linux.")
+    if not Path.cwd().is_relative_to(project):
+        raise CannotRun(f"Run verify from a folder inside the project, {project}.")
+    if Path(tempfile.gettempdir()).resolve().is_relative_to(project):
+        raise CannotRun(
+            f"The project, {project}, holds the folder for temporary files. "
+            "Name a smaller one with --project, or set TMPDIR."
+        )
+    return Sandbox(project)
+
+
+def _warning(sandbox: Sandbox, command: Sequence[str], steps: int) -> Iterable[str]:
+    yield f"Running `{shlex.join(command)}` several times, for up to {steps} steps each."
+    yield "What it writes in the project is discarded. Its effects elsewhere are the usual ones."
+    if not sandbox.is_enforced:
+        yield (
+            "Warning: this system has neither overlay mounts nor Landlock, so only Python's writes "
+            "are held back. A shell command such as cp can still replace a file of the project."
+        )
+
+
+class _Progress:
+    """One line for each run, which counts the steps where there is a terminal."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._shown: tuple[str, int] | None = None
+
+    def __call__(self, label: str, done: int) -> None:
+        shown, self._shown = self._shown, (label, done)
+        is_new = shown is None or label != shown[0] or done < shown[1]
+        if not sys.stderr.isatty():
+            if is_new:
+                click.echo(f"  {label} ...", err=True)
+        elif self._shown != shown:
+            start = "\n" if is_new and shown else "\r"
+            click.echo(f"{start}  {label:18} step {done}/{self._steps}", nl=False, err=True)
+
+    def close(self) -> None:
+        if self._shown:
+            click.echo("\n" if sys.stderr.isatty() else "", err=True)
+
+
+def _echo(lines: Iterable[str], err: bool = False) -> None:
+    """The command's output and the user's names must not steer the terminal."""
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    for line in lines:
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.expandtabs())
+        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)

@@ -1,0 +1,137 @@
+"""Runs the command once with the recorder in it, and stops it after its steps."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from codemods.verify.records import CannotRun, Reader, Run
+from codemods.verify.sandbox import Changes, Sandbox, View
+
+_SHIM = Path(__file__).resolve().parents[2] / "amp_shim"
+_BOOT = os.pathsep.join(str(_SHIM / part / "boot") for part in ("launcher", "recording"))
+_PYTHONS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
+_POLL_SECONDS = 0.05
+# How long the other ranks get once one has stopped. They may be waiting for it.
+_GRACE_SECONDS = 30
+_OUTPUT_BYTES, _OUTPUT_LINES = 8192, 20
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run the command."""
+
+    label: str
+    changes: Changes
+    #: The run stops if this many backward passes go by without a step.
+    passes: int = 2000
+    #: The highest loss scale to start from.
+    scale: float | None = None
+    #: The share of its size by which each weight is disturbed.
+    noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class Runner:
+    sandbox: Sandbox
+    command: Sequence[str]
+    cwd: Path
+    steps: int
+    seed: int
+    timeout: float | None
+    #: The files in which the two versions differ.
+    changed: Sequence[str]
+    #: Is told a run's label and its steps so far.
+    progress: Callable[[str, int], None]
+
+    def __call__(self, variant: Variant) -> Run:
+        self.progress(variant.label, 0)
+        with self.sandbox.view(variant.changes) as view:
+            records, log = view.scratch / "records", view.scratch / "output"
+            records.mkdir()
+            reader = Reader(records, view.root)
+            environment = self._environment(view, variant, records)
+            with (
+                log.open("ab") as output,
+                view.start(self.command, self.cwd, environment, output, output) as process,
+            ):
+                in_time = self._follow(process, reader, variant.label)
+                reader.run.status = process.returncode
+            reader.run.output = _end_of(log).replace(str(view.root), str(view.project))
+        if not in_time:
+            raise CannotRun(
+                f"The run '{variant.label}' took more than {self.timeout:g} seconds.",
+                reader.run.output,
+            )
+        return reader.run
+
+    def _follow(self, process: subprocess.Popen[bytes], reader: Reader, label: str) -> bool:
+        """Wait until the command ends or has taken its steps. False if the time ran out first."""
+        started = last_running = time.monotonic()
+        while True:
+            has_ended = process.poll() is not None
+            reader.read()
+            self.progress(label, len(reader.run.steps))
+            stopped, now = reader.stopped(), time.monotonic()
+            if not any(stopped):
+                last_running = now
+            if has_ended or (stopped and all(stopped)) or now - last_running > _GRACE_SECONDS:
+                return True
+            if self.timeout and now - started > self.timeout:
+                return False
+            time.sleep(_POLL_SECONDS)
+
+    def _environment(self, view: View, variant: Variant, records: Path) -> dict[str, str]:
+        settings = {
+            "folder": str(records),
+            "steps": self.steps,
+            "seed": self.seed,
+            "passes": variant.passes,
+            "scale": variant.scale,
+            "noise": variant.noise,
+            "project": str(view.project),
+            "private": view.private,
+            "changed": list(self.changed),
+        }
+        inherited = {name: view.translate(value) for name, value in os.environ.items()}
+        return {
+            "PYTHONHASHSEED": str(self.seed),
+            **inherited,
+            "AMP_SHIM_RECORD": json.dumps(settings),
+            "PATH": _path_with_wrappers(view.scratch / "bin"),
+            "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, inherited.get("PYTHONPATH")])),
+            "PYTHONUNBUFFERED": "1",
+            "TORCH_COMPILE_DISABLE": "1",  # Compiled code would not call the recorder's hooks.
+            "TORCHDYNAMO_DISABLE": "1",
+        }
+
+
+def _path_with_wrappers(folder: Path) -> str:
+    """Shell scripts often replace PYTHONPATH, so each Python on PATH gets ours back first."""
+    folder.mkdir()
+    for name in _PYTHONS:
+        if program := shutil.which(name):
+            (folder / name).write_text(
+                "#!/bin/sh\n"
+                f'export PYTHONPATH={shlex.quote(_BOOT)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
+                f"HERE={shlex.quote(str(folder))}:\n"
+                # A version manager's stand-in for python searches PATH again.
+                'PATH="${PATH%%"$HERE"*}${PATH#*"$HERE"}"\n'
+                f'exec {shlex.quote(os.path.abspath(program))} "$@"\n'
+            )
+            (folder / name).chmod(0o755)
+    return os.pathsep.join([str(folder), *os.get_exec_path()])
+
+
+def _end_of(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _OUTPUT_BYTES))
+        lines = file.read().decode(errors="replace").splitlines()
+    return "\n".join([line for line in lines if line.strip()][-_OUTPUT_LINES:])

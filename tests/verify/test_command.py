@@ -1,0 +1,130 @@
+"""The whole command, with real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from codemods.cli import main
+from tests.verify.scripts import APEX, NATIVE, edited
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verify needs Linux")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    folder = tmp_path / "my project"
+    folder.mkdir()
+    (folder / "train.py").write_text(APEX)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    return folder
+
+
+def verify(*arguments):
+    return CliRunner().invoke(main, ["verify", *arguments])
+
+
+def commit():
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Start"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+
+
+def test_two_ranks_through_a_shell_script(project):
+    script = edited(
+        APEX,
+        (
+            "for index in",
+            "torch.distributed.init_process_group('gloo')\n"
+            "model = nn.parallel.DistributedDataParallel(model)\n"
+            "torch.save(model.state_dict(), 'last.pt')\nfor index in",
+        ),
+    )
+    (project / "train.py").write_text(script)
+    (project / "last.pt").write_text("mine")
+    (project / "run.sh").write_text(
+        "PYTHONPATH=. python -m torch.distributed.run --nproc-per-node 2 "
+        "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 train.py\n"
+    )
+
+    done = verify("--device-type", "cpu", "--steps", "3", "--format", "json", "--", "sh", "run.sh")
+
+    assert done.exit_code == 0, done.output
+    steps = json.loads(done.stdout)["runs"]["after"]["steps"]
+    assert [step["rank"] for step in steps] == [0, 0, 0, 1, 1, 1]
+    assert steps[0]["losses"] != steps[3]["losses"]
+    assert steps[0]["gradient_norm"] == steps[3]["gradient_norm"]
+    assert (project / "train.py").read_text() == script
+    assert (project / "last.pt").read_text() == "mine"
+
+
+def test_a_revision_against_a_wrong_edit_by_hand(project):
+    commit()
+    (project / "train.py").write_text(edited(NATIVE, ("float16)", "float16, enabled=False)")))
+
+    done = verify("--before", "HEAD", "--plot", "runs.png", "--", "python", "train.py")
+
+    assert done.exit_code == 1, done.output
+    assert done.stdout.startswith(
+        "Different. The runs part at step 1, in the dtype:\n"
+        "  float16 before, float32 after\n  in Sequential.0\n  at train.py:24\n"
+    )
+    assert done.stderr.startswith("Running `python train.py` several times")
+    assert (project / "runs.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["python", "train.py"], "Give the training command after --"),
+        (["--before", "HEAD", "--to", "shim", "--", "true"], "--to has no use"),
+        (["--before", "HEAD", "--", "true"], "nothing to compare"),
+        (["--before", "nowhere", "--", "true"], "nowhere"),
+        (["--select", "VIEW", "--", "true"], "would change nothing"),
+        (["--no-such-option", "--", "true"], "No such option"),
+        (["--plot", "runs.txt", "--", "true"], "ends in .png"),
+        (["--", "no-such-program"], "No such file or directory: 'no-such-program'"),
+        (["--", "sh", "-c", r"printf 'a\033[2Jb'; exit 3"], r"a\x1b[2Jb"),
+    ],
+)
+def test_what_cannot_run_exits_with_2_and_says_why(arguments, message):
+    commit()
+
+    done = verify(*arguments)
+
+    assert done.exit_code == 2
+    assert message in done.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupt_leaves_nothing_behind(tmp_path, number):
+    scratch, mark = tmp_path / "scratch", tmp_path / "pid"
+    scratch.mkdir()
+    command = ["sh", "-c", 'setsid sleep 600 & echo $! > "$0.new"; mv "$0.new" "$0"; wait', mark]
+    with subprocess.Popen(
+        ["amp-migrate", "verify", "--", *command],
+        env={**os.environ, "TMPDIR": str(scratch)},
+        start_new_session=True,
+    ) as process:
+        wait_until(mark.exists)
+        os.killpg(process.pid, number)
+
+    sleeper = Path("/proc", mark.read_text().strip())
+    if number == signal.SIGKILL:
+        wait_until(lambda: not sleeper.exists())
+    else:
+        assert (process.returncode, sleeper.exists(), os.listdir(scratch)) == (130, False, [])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

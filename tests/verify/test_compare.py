@@ -1,0 +1,38 @@
+"""The bounds on rounding, on made-up runs."""
+
+import pytest
+
+from codemods.verify import verdict
+from codemods.verify.records import Pass, Run, Step, Update
+
+
+def run_with(losses):
+    update = Update(["weight"], [1.0], [1.0], [0.1])
+    steps = [Step([Pass(loss, None, "train.py:1")], update) for loss in losses]
+    return Run({0: steps}, called_a_model=True)
+
+
+@pytest.mark.parametrize(
+    ("after", "disturbed", "again", "expected", "step"),
+    [
+        ([1, 1.003, 1], None, [1, 1, 1], "same", None),
+        ([1, 1.02, 1], [1, 1.01, 1], [1, 1, 1], "same", None),
+        ([1, 1.02, 1], [1, 1.001, 1.1], [1, 1, 1], "different", 2),
+        ([1, 1, 2], [1, 1, 2], [1, 1, 1], "cannot tell", None),
+        ([1, 1, 1], None, [1, 1, 1.1], "cannot tell", None),
+        ([1.1, 1, 1], [1, 1, 1], [1, 1, 1.1], "different", 1),
+        ([1, 1], None, [1, 1, 1], "different", 3),
+    ],
+)
+def test_a_gap_is_measured_against_the_yardsticks(after, disturbed, again, expected, step):
+    losses = {
+        "before": [1, 1, 1],
+        "after": after,
+        "before, again": again,
+        "before, disturbed": disturbed,
+    }
+    versions = verdict.Versions({}, {}, dict, lambda run: False)
+
+    result = verdict.verify(lambda variant: run_with(losses[variant.label]), versions)
+
+    assert (result.verdict, result.difference and result.difference.step) == (expected, step)

@@ -1,0 +1,176 @@
+"""What verify says of right and wrong migrations, each of which is really trained."""
+
+import json
+
+import pytest
+
+from codemods.verify import report
+from tests.verify import forks
+from tests.verify.scripts import APEX, NATIVE, edited, line_of
+
+O2 = ('"O1"', '"O2"')
+ADAM = ("SGD(model.parameters(), lr=0.1, momentum=0.5)", "Adam(model.parameters(), lr=0.01)")
+SPIKE = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 1, 4")
+EARLY_OVERFLOWS = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 30, None")
+NO_SCALER = ('GradScaler("cpu")', 'GradScaler("cpu", enabled=False)')
+NO_AUTOCAST = ("torch.float16)", "torch.float16, enabled=False)")
+FP32 = edited(NATIVE, NO_SCALER, NO_AUTOCAST)
+
+
+def verify(before, after, both=(), **options):
+    projects = ({"train.py": edited(script, *both)} for script in (before, after))
+    return forks.verify(*projects, **options)
+
+
+def test_a_right_migration_is_the_same_and_an_endless_run_stops():
+    result = verify(APEX, NATIVE, [SPIKE], steps=6)
+
+    assert result.verdict == "same"
+    assert list(result.runs) == ["before", "after", "before, again"]
+    for run in json.loads(report.as_json(result))["runs"].values():
+        assert [step["skipped"] for step in run["steps"]] == [False, False, True] + [False] * 3
+        first, *_, last = run["steps"]
+        assert (first["loss_scales"], last["loss_scales"]) == ([65536] * 2, [32768] * 2)
+        assert first["losses"] == pytest.approx([1.4, 1.4], abs=0.4)
+        assert first["update_norm"] == pytest.approx(0.1 * first["gradient_norm"], rel=1e-4)
+        assert first["dtypes"] == {"Sequential.0": ["float16"], "Sequential.4": ["float16"]}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_o2_becoming_autocast_is_rounding(seed):
+    assert verify(edited(APEX, O2), NATIVE, [ADAM], steps=20, seed=seed).verdict == "same"
+
+
+def test_another_run_of_early_overflows_is_not_a_difference():
+    result = verify(APEX, NATIVE, [EARLY_OVERFLOWS])
+
+    assert result.verdict == "same"
+    assert "overflowed at different steps" in result.notes[0]
+
+
+def test_early_overflows_do_not_hide_a_fault():
+    wrong = edited(NATIVE, ("parameters(), 1.0)", "parameters(), 1.1)"))
+
+    assert verify(APEX, wrong, [EARLY_OVERFLOWS]).difference.quantity == "gradients"
+
+
+def test_a_fused_optimizer_is_measured_unscaled_and_its_skips_are_seen():
+    fused = edited(NATIVE, ADAM, ("lr=0.01", "lr=0.01, fused=True"))
+    unclipped = [("scaler.unscale_(optimizer)", "pass"), ("norm = ", "# ")]
+
+    result = verify(edited(NATIVE, ADAM), fused, [SPIKE, *unclipped])
+
+    assert result.verdict == "same"
+    assert result.runs["after"].steps[2].update is None
+
+
+def test_fp16_optimizer_is_measured_unscaled():
+    before = edited(
+        APEX,
+        ("from apex import amp", "from apex.fp16_utils import FP16_Optimizer"),
+        (
+            'model, optimizer = amp.initialize(model, optimizer, opt_level="O1")',
+            "model.half()\noptimizer = FP16_Optimizer(optimizer, static_loss_scale=128)",
+        ),
+        ("model(x)", "model(x.half()).float()"),
+        (
+            "with amp.scale_loss(loss, optimizer) as scaled:\n        scaled.backward()",
+            "optimizer.backward(loss)",
+        ),
+        ("nn.utils.clip_grad_norm_(amp.master_params(optimizer), ", "optimizer.clip_master_grads("),
+    )
+
+    assert verify(before, NATIVE).verdict == "same"
+
+
+def test_activation_checkpointing_adds_no_passes():
+    call = "torch.utils.checkpoint.checkpoint(model, x.requires_grad_(), use_reentrant=True)"
+    edits = [("model(x)", call), ("import torch\n", "import torch.utils.checkpoint\n")]
+
+    result = verify(APEX, NATIVE, edits)
+
+    assert result.verdict == "same"
+    assert {len(step.passes) for step in result.runs["after"].steps} == {2}
+
+
+@pytest.mark.parametrize(
+    ("edit", "step", "quantity", "module", "line"),
+    [
+        (("scaler.unscale_(optimizer)", "pass"), 1, "gradients", None, "scaler.step"),
+        (NO_AUTOCAST, 1, "dtype", "Sequential.0", "loss = "),
+        (("torch.float16)", "torch.bfloat16)"), 1, "dtype", "Sequential.0", "loss = "),
+        (("torch.float16)", "torch.float16, index != 6)"), 4, "dtype", "Sequential.0", "loss = "),
+        (NO_SCALER, 1, "loss scale", None, "scaler.scale"),
+        (("lr=0.1", "lr=0.105"), 1, "update", None, "scaler.step"),
+        (("WEIGHT * ", "0.5 * "), 1, "loss", None, "scaler.scale"),
+        (
+            ("scaler.step(", "model[4].bias.grad *= 0.8; scaler.step("),
+            1,
+            "gradients",
+            "Sequential.4.bias",
+            "scaler.step",
+        ),
+    ],
+)
+def test_a_fault_is_found_and_placed(edit, step, quantity, module, line):
+    wrong = edited(NATIVE, edit)
+
+    result = verify(APEX, wrong)
+
+    found = result.difference
+    assert (result.verdict, found.step, found.quantity) == ("different", step, quantity)
+    assert (found.module, found.line) == (module, line_of(wrong, line))
+
+
+@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS])
+def test_an_update_dropped_after_an_overflow(overflows):
+    guard = "if not all(p.grad.isfinite().all() for p in model.parameters()):"
+    skip = (
+        f"if index % 2:\n        {guard}\n            optimizer.zero_grad()\n            continue"
+    )
+    guarded = ("if index % 2:", skip)
+
+    result = verify(APEX, edited(NATIVE, guarded), [overflows])
+
+    assert (result.verdict, result.difference.quantity) == ("different", "loss scale")
+
+
+def test_a_crash_after_the_change_is_a_difference_and_shows_the_output():
+    result = verify(APEX, edited(NATIVE, ("scaler.update()", "pass")))
+
+    assert (result.verdict, result.difference.step) == ("different", 2)
+    assert "unscale_()" in "\n".join(report.as_text(result))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_mixed_precision_may_be_added_only_on_purpose(dtype):
+    after = edited(NATIVE, ("float16", dtype))
+
+    assert verify(FP32, after, adds_amp=True).verdict == "same"
+    assert verify(FP32, after).difference.quantity == "dtype"
+
+
+def test_evaluation_in_another_dtype_is_a_note():
+    evaluate = ("optimizer.zero_grad()", "optimizer.zero_grad(); torch.no_grad()(model)(x)")
+
+    result = verify(APEX, NATIVE, [evaluate])
+
+    assert result.verdict == "same"
+    assert "ran in float16 before and run in float32 after" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (("model = nn", "torch.seed()\nmodel = nn"), "start from different weights"),
+        (("    x = torch", "    torch.seed()\n    x = torch"), "given different data"),
+        (("lr=0.1", "lr=0.0"), "None of the 8 steps changed the weights"),
+        (("in itertools.count()", "in range(1)"), "no optimizer step recorded"),
+        (("model = nn", "1 / 0\nmodel = nn"), "'before' failed, with exit status 1"),
+    ],
+)
+def test_cannot_tell(edit, cause):
+    result = verify(APEX, NATIVE, [edit])
+
+    assert result.verdict == "cannot tell"
+    assert cause in result.reason
