@@ -17,7 +17,7 @@ LAYERS = [
     {"migration"},
     {"views", "training"},
     {"program"},
-    {"files"},
+    {"files", "torch_api"},
     {"findings", "edits"},
 ]
 HEIGHT = {part: -index for index, layer in enumerate(LAYERS) for part in layer}

@@ -6,11 +6,11 @@ import ast
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from codemods.migration.apex.uses import member_of_amp
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import EVALUATES, NO_GRAD, Operations
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit
-from codemods.migration.uses import member_of_amp
 from codemods.program.program import Routine
 from codemods.program.scopes import Function
 from codemods.program.syntax import (
@@ -77,8 +77,8 @@ class Forwards:
         seen.add(end)
         inline = [node for value in values for node in parts(value)]
         wanted = self._reads(inline)
-        found.computes = any(self.calls.leads_to(node, self.ops.computes) for node in inline)
-        found.runs_model = any(self.calls.leads_to(node, self.ops.is_forward) for node in inline)
+        found.computes = any(self.calls.find(node, self.ops.computes) for node in inline)
+        found.runs_model = any(self.calls.find(node, self.ops.is_forward) for node in inline)
         for statement, is_near in self._earlier(end):
             is_update = isinstance(statement, ast.Expr) and self.ops.interruption(statement)
             feeds = bool(wanted & self._writes(statement)) and not is_update
@@ -106,7 +106,7 @@ class Forwards:
         computed = [
             value
             for value in values
-            if any(self.calls.leads_to(node, self.ops.is_sensitive) for node in parts(value))
+            if any(self.calls.find(node, self.ops.is_sensitive) for node in parts(value))
         ]
         if len(computed) == 1 and self.ops.interruption(end) and self._can_go_first(computed[0]):
             found.statements += computed
@@ -122,8 +122,7 @@ class Forwards:
             return False
         others = [call.func, *(other for other in arguments(call) if other is not value)]
         return all(map(is_pure, others)) and not any(
-            self.calls.leads_to(node, self.ops.is_update)
-            or member_of_amp(self.program.qualified(node))
+            self.calls.find(node, self.ops.is_update) or member_of_amp(self.program.qualified(node))
             for node in parts(value)
         )
 
@@ -151,7 +150,7 @@ class Forwards:
         function = self.program.routine(end)
         if not isinstance(function, Function):
             return
-        if self.calls.is_handed_out(function):
+        if self.calls.escapes(function):
             yield _Slice()
         for call in self.calls.callers(function):
             passed = self.calls.bind(call, function)
@@ -190,7 +189,7 @@ class Forwards:
         written = list(filter(is_store, expressions(statement)))
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
             # A call made for its effect may fill its receiver, or a list that it is given.
-            is_ours = self.calls.targets(call) and call not in self.calls.guessed
+            is_ours = self.calls.targets(call) and not self.calls.is_guess(call)
             written += [receiver(call) or call, *(arguments(call) if is_ours else ())]
         names = set()
         for node in written:
@@ -265,6 +264,6 @@ class Forwards:
         for node in expressions(statement):
             operands = list(ast.iter_child_nodes(node))
             operands += arguments(node) if isinstance(node, ast.Call) else []
-            if any(map(is_output, operands)) and self.calls.leads_to(node, self.ops.is_sensitive):
+            if any(map(is_output, operands)) and self.calls.find(node, self.ops.is_sensitive):
                 return True
         return False

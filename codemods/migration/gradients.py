@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from codemods.migration.apex.uses import member_of_amp
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
 from codemods.migration.patch import Patch
@@ -14,7 +15,6 @@ from codemods.migration.proportion import returns_multiple_of_gradients
 from codemods.migration.switch import Switch
 from codemods.migration.timeline import SCALED, Grads, Timeline
 from codemods.migration.training import Unit
-from codemods.migration.uses import member_of_amp
 from codemods.program.syntax import (
     Loop,
     arguments,
@@ -64,7 +64,7 @@ class Gradients:
         levels = [setup.levels for setup in self.unit.setups]
         for statement, states in timeline.before.items() if any("O2" in s for s in levels) else ():
             for call in calls(statement) if states & SCALED else ():
-                is_clip = self.calls.leads_to(call, _is_clip)
+                is_clip = self.calls.find(call, _is_clip)
                 if not is_clip or self._is_of_masters(call) or timeline.enters(call):
                     continue
                 if all(level <= {"O0", "O2"} for level in levels):
@@ -78,7 +78,7 @@ class Gradients:
     def _is_of_masters(self, call: ast.Call) -> bool:
         made = (source for value in arguments(call) for source in self.calls.sources(value))
         is_given = any(_names_masters(node) for source in made for node in ast.walk(source))
-        return is_given or self.calls.leads_to(call, _names_masters)
+        return is_given or bool(self.calls.find(call, _names_masters))
 
     def _timeline(self, unscales: Sequence[ast.stmt]) -> Timeline:
         return Timeline(self.unit, self.units, self.calls, self.switch, unscales)
@@ -208,7 +208,7 @@ class Gradients:
         others = (
             c for c in calls(self.program.statement(call)) if not self.program.contains(call, c)
         )
-        return not any(self.calls.leads_to(other, self.ops.reads_gradients) for other in others)
+        return not any(self.calls.find(other, self.ops.reads_gradients) for other in others)
 
 
 def _is_clip(node: ast.expr) -> bool:

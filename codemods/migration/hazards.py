@@ -104,7 +104,7 @@ def _feeds_a_loader(node: ast.expr, ops: Operations) -> bool:
     function, parent = ops.program.routine(node), ops.program.parent(node)
     if not (isinstance(function, Function) and isinstance(parent, ast.Return)):
         return isinstance(parent, ast.Yield)
-    return function.name.startswith("__") or ops.calls.is_handed_out(function)
+    return function.name.startswith("__") or ops.calls.escapes(function)
 
 
 def _classes_around(program: Program, node: ast.AST) -> Iterator[ast.ClassDef]:
@@ -191,7 +191,7 @@ def _check_bce(regions: Regions, ops: Operations) -> None:
 
 def _check_custom_backward(ops: Operations) -> None:
     """apex cast inside the ``backward`` of an autograd Function. Autocast has ended by then."""
-    for module in ops.program.defining("backward"):
+    for module in ops.program.mentioning("backward"):
         functions = [c for c in module.nodes(ast.ClassDef) if "Function" in map(last_name, c.bases)]
         for method in methods(functions, "backward"):
             nodes = [node for statement in flatten(method.body) for node in expressions(statement)]

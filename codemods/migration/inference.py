@@ -7,17 +7,17 @@ from collections.abc import Collection, Sequence
 
 from codemods.edits import Insert, Wrap
 from codemods.migration import hazards
-from codemods.migration.creation import creations
-from codemods.migration.enabled import render
+from codemods.migration.apex.setups import Setup, remove_setup
 from codemods.migration.forwards import Forwards
+from codemods.migration.native.creation import creations
+from codemods.migration.native.enabled import render
+from codemods.migration.native.spelling import Spelling
+from codemods.migration.native.wiring import Wiring
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
 from codemods.migration.regions import Regions
-from codemods.migration.setups import Setup, remove_setup
-from codemods.migration.spelling import Spelling
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit
-from codemods.migration.wiring import Wiring
 from codemods.program.syntax import calls_under, last_name
 
 _REMEDY = "delete `initialize` and run the model under torch.autocast"

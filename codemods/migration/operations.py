@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from codemods.migration.setups import Setup, items
+from codemods.migration.apex.setups import Setup, items
 from codemods.program.calls import Calls
 from codemods.program.scopes import Function
 from codemods.program.syntax import (
@@ -154,7 +154,9 @@ class Operations:
     def reads_gradients(self, node: ast.expr) -> bool:
         name = last_name(node)
         if isinstance(node, ast.Attribute):
-            is_read = name in ("grad", "_grad") and not is_constant(self.calls.assigned(node), None)
+            is_read = name in ("grad", "_grad") and not is_constant(
+                self.calls.program.assigned(node), None
+            )
             return is_read and not self._is_input(node.value) and not self.program.qualified(node)
         if not isinstance(node, ast.Call) or self.calls.targets(node):
             return False

@@ -6,10 +6,10 @@ import ast
 import re
 from collections.abc import Iterator
 
+from codemods.migration.apex.setups import Setup, items
+from codemods.migration.apex.uses import member_of_amp
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.setups import Setup, items
 from codemods.migration.switch import Switch
-from codemods.migration.uses import member_of_amp
 from codemods.program.calls import Calls
 from codemods.program.names import within
 from codemods.program.program import Routine
@@ -98,7 +98,7 @@ class Trail:
 
     def _is_spent(self, routine: Routine) -> bool:
         """A function that nobody here calls may return the optimizer once it has trained."""
-        if not isinstance(routine, Function) or self.calls.is_handed_out(routine):
+        if not isinstance(routine, Function) or self.calls.escapes(routine):
             return False
         has_trained = "step" in map(last_name, calls_under(routine.body))
         return has_trained or routine is not self.program.routine(self.setup.call)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from codemods.findings import Finding, Options
-from codemods.migration.groups import Group, find_groups
-from codemods.migration.native import go_native
+from codemods.migration.apex.groups import Group, find_groups
+from codemods.migration.apex.requirements import requirement_notes
+from codemods.migration.apex.to_shim import swap_imports
+from codemods.migration.apex.uses import AmpFile
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
-from codemods.migration.requirements import requirement_notes
-from codemods.migration.to_shim import swap_imports
-from codemods.migration.uses import AmpFile
+from codemods.migration.rewrite_group import go_native
 from codemods.program.program import Program
 from codemods.program.project import Project
 
@@ -45,7 +45,7 @@ def plan(project: Project, options: Options) -> list[Finding]:
 
 
 def _program(group: Group, project: Project) -> Program:
-    program = Program(project, group.paths)
+    program = Program(project, [file.module.path for file in group.files])
     for file in group.files:
         program.add(file.module)
     return program

@@ -21,7 +21,7 @@ class _NotProportionalError(Exception):
 
 def returns_multiple_of_gradients(call: ast.Call, calls: Calls) -> bool:
     targets = calls.targets(call)
-    if len(targets) != 1 or call in calls.guessed:
+    if len(targets) != 1 or calls.is_guess(call):
         return False
     degrees: dict[str, _Degree] = {}
     returned = set()

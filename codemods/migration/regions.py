@@ -43,7 +43,7 @@ class Regions:
         outer = [node, *self.program.ancestors(node)]
         if any(part in self.arguments or _is_scale_loss(part) for part in outer):
             return True
-        if not isinstance(routine, Function) or self.calls.is_handed_out(routine):
+        if not isinstance(routine, Function) or self.calls.escapes(routine):
             return False
         callers = self.calls.callers(routine)
         return bool(callers) and all(self.covers(call, [*seen, routine]) for call in callers)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.module import Module
 from codemods.program.program import Program, Routine
@@ -168,8 +169,11 @@ class Switch:
         bindings = program.definitions(node)
         if len(bindings) == 1 and isinstance(parameter := bindings[0], ast.arg):
             function = program.module(parameter).scope(parameter).node
-            if isinstance(function, Function) and not self.calls.is_handed_out(function):
-                values = (self.calls.passed(parameter, c) for c in self.calls.callers(function))
+            if isinstance(function, Function) and not self.calls.escapes(function):
+                values = (
+                    binding.passed(self.calls.program, parameter, c)
+                    for c in self.calls.callers(function)
+                )
                 keys = {self._key(value) if value else "" for value in values}
                 if len(keys) == 1 and "" not in keys:
                     return keys.pop()

@@ -119,7 +119,7 @@ class Timeline:
         if not isinstance(routine, Function):
             return True
         callers = [program.statement(call) for call in self.calls.callers(routine)]
-        is_seen = bool(callers) and not self.calls.is_handed_out(routine)
+        is_seen = bool(callers) and not self.calls.escapes(routine)
         return is_seen and all(self.is_over(caller, [*seen, routine]) for caller in callers)
 
     def _list_training(self, routine: Routine) -> list[ast.stmt]:
@@ -170,7 +170,7 @@ class Timeline:
         for routine in self.routines:
             if isinstance(routine, ast.Module):
                 self._call(routine, _CLEAN)
-            elif not self.calls.callers(routine) or self.calls.is_handed_out(routine):
+            elif not self.calls.callers(routine) or self.calls.escapes(routine):
                 callbacks.append(routine)
         # Code that we cannot see may call these any number of times, in any order.
         states, previous = _CLEAN, _NOTHING
@@ -276,9 +276,9 @@ class Timeline:
         if callees := [f for f in self.calls.targets(node) if f in self.routines]:
             return _NOTHING.union(*(self._call(callee, states) for callee in callees))
         find = self.calls.find
-        if self._is_plain_backward(node) or find(node, self._is_plain_backward, ("backward",)):
+        if self._is_plain_backward(node) or find(node, self._is_plain_backward):
             states = _with_plain(states)
-        is_cleared = find(node, self._clears, _CLEARING)
+        is_cleared = find(node, self._clears)
         return self._after_clearing(node, states) if is_cleared else states
 
     def _presets(self, node: ast.expr) -> bool:
@@ -299,7 +299,7 @@ class Timeline:
             if last_name(node) == "zero_grad":
                 return owner not in self.foreign
             return last_name(node) == "zero_" and "grad" in ast.unparse(node).split(".")
-        return last_name(node) == "grad" and is_constant(self.calls.assigned(node), None)
+        return last_name(node) == "grad" and is_constant(self.calls.program.assigned(node), None)
 
     def _after_clearing(self, node: ast.expr, states: States) -> States:
         # With several optimizers, a model's `zero_grad` may leave our gradients alone.

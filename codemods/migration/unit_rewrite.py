@@ -6,15 +6,15 @@ import ast
 from collections.abc import Collection, Sequence
 
 from codemods.edits import Code, Insert, Replace, Unwrap, Wrap
-from codemods.migration import members
-from codemods.migration.backwards import Backward
-from codemods.migration.creation import creations
-from codemods.migration.enabled import render
+from codemods.migration.apex import members
+from codemods.migration.apex.backwards import Backward
+from codemods.migration.apex.uses import Use
 from codemods.migration.gradients import Reads
+from codemods.migration.native.creation import creations
+from codemods.migration.native.enabled import render
+from codemods.migration.native.spelling import Spelling
+from codemods.migration.native.wiring import Wiring
 from codemods.migration.regions import Regions
-from codemods.migration.spelling import Spelling
-from codemods.migration.uses import Use
-from codemods.migration.wiring import Wiring
 from codemods.program.syntax import parts, receiver
 
 
@@ -83,7 +83,7 @@ class UnitRewrite:
         patch, statement, loss = self.patch, backward.statement, backward.loss
         scale = f"{self.scaler[statement]}.scale({{0}})"
         scaled = Code(scale, (loss,))
-        if any(self.ops.calls.leads_to(node, self.ops.computes) for node in parts(loss)):
+        if any(self.ops.calls.find(node, self.ops.computes) for node in parts(loss)):
             scaled = Code(scale.format(self._compute_first(loss)), ())
         patch.add(Unwrap(statement), Replace(receiver(backward.call) or loss, scaled))
         plain = receiver(backward.twin) if backward.twin else None

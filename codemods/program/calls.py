@@ -1,4 +1,4 @@
-"""Which of the project's functions a call runs, and where a value came from."""
+"""The call graph: what a call may run, who calls a function, and what a call leads to."""
 
 from __future__ import annotations
 
@@ -7,178 +7,204 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import TypeAlias
 
-from codemods.program.program import Program, Routine, methods
+from codemods.program import binding
+from codemods.program.origins import Added, Instance, Origin, Origins, is_property
+from codemods.program.program import Program, Routine, closure, methods
 from codemods.program.scopes import Function
-from codemods.program.syntax import expressions, flatten, last_name, receiver
+from codemods.program.syntax import (
+    expressions,
+    flatten,
+    is_load,
+    is_store,
+    last_name,
+    parts,
+    receiver,
+)
+from codemods.torch_api.objects import COMMON_METHODS
 
 Test: TypeAlias = Callable[[ast.expr], bool]
+Code: TypeAlias = Function | ast.Lambda
 
-# Tensors, modules and containers have these too, so the name alone points to no project class.
-_COMMON_METHODS = frozenset(
-    """add append backward close copy cpu cuda eval extend float format forward get half info items
-    join keys load load_state_dict mean parameters pop read reset split state_dict step sum to train
-    update values write zero_grad""".split()
-)
-# Far enough for helpers of helpers, without reading every library that a project vendors.
-_DEPTH = 5
+_PROTOCOL = ("__enter__", "__exit__", "__iter__", "__next__")
 
 
 class Calls:
+    """Get it with ``program.cached(Calls)``."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._targets: dict[ast.Call, list[Function]] = {}
-        self._callers: dict[Function, list[ast.Call]] = {}
-        self._search = cache(self._search_from)
+        self.origins = program.cached(Origins)
+        self.sites = self.origins.sites
+        self.targets = cache(self._list_targets)
+        self.callers = cache(self._list_callers)
+        self.escapes = cache(self.origins.escapes)
+        self.may_run = cache(self._list_may_run)
+        self.outside = cache(self._list_outside)
+        self.body = cache(self._list_body)
+        self.callees = cache(self._list_callees)
         self._first = cache(self._first_in)
-        self._named = cache(self._list_named)
-        self._body = cache(self._list_body)
-        self._callees = cache(self._list_callees)
-        self._mentions = cache(self._list_mentions)
-        self._methods_named = cache(self._list_methods)
-        #: Calls that were matched to methods by nothing but their name.
-        self.guessed: set[ast.Call] = set()
+        self._searches: dict[Test, dict[Code, ast.expr | None]] = {}
 
-    def targets(self, call: ast.Call) -> list[Function]:
-        """The functions of the project that a call may run; ``__init__`` for a class."""
-        if call not in self._targets:
-            self._targets[call] = []  # Finding a receiver's class can lead back to this call.
-            self._targets[call] = list(dict.fromkeys(self._find_targets(call)))
-        return self._targets[call]
+    # One call
 
-    def _find_targets(self, call: ast.Call) -> Iterator[Function]:
-        program, name, owner = self.program, last_name(call), receiver(call)
-        named = program.definitions(call.func)
-        for node in named:
-            if isinstance(node, Function):
-                yield node
-            elif isinstance(node, ast.ClassDef):
-                yield from methods(program.lineage(node), "__init__")[:1]
-        if isinstance(call.func, ast.Name) and named and self._methods_named("__call__"):
-            for cls in self.classes(call.func):
-                yield from methods(program.lineage(cls), "__call__")[:1]
-        if named or owner is None or program.qualified(call.func):
-            return
-        if isinstance(owner, ast.Call) and last_name(owner) == "super":
-            if own := program.class_of(program.routine(call)):
-                yield from methods(program.lineage(own)[1:], name)[:1]
-        elif own := program.instance_of(owner):
-            yield from methods(program.lineage(own), name)[:1]
-            yield from methods(program.descendants(own), name)
-        elif candidates := self._methods_named(name):
-            if classes := self.classes(owner):
-                yield from (m for cls in classes for m in methods(program.lineage(cls), name)[:1])
-            elif name not in _COMMON_METHODS:
-                self.guessed.add(call)
-                yield from candidates
+    def _list_targets(self, call: ast.Call) -> list[Function]:
+        """The functions that a call is taken to run. ``may_run`` also has the unlikely ones."""
+        found = [f for f in self.may_run(call) if isinstance(f, Function)]
+        owner = receiver(call)
+        if owner and found and last_name(call) in COMMON_METHODS and self.is_guess(call):
+            classes = [c for cls in self.classes(owner) for c in self.program.lineage(cls)]
+            return [function for function in found if self.program.parent(function) in classes]
+        return found
 
-    def _list_methods(self, name: str) -> list[Function]:
-        modules = self.program.defining(name)
-        return methods((cls for module in modules for cls in module.nodes(ast.ClassDef)), name)
+    def is_guess(self, call: ast.Call) -> bool:
+        """Whether it is a method of an object whose class may not be the project's."""
+        owner = receiver(call)
+        if owner is None or self.program.resolve(call.func):
+            return False
+        origins = self.origins.of(owner)
+        return not origins or any(map(self.origins.has_unknown_class, origins))
+
+    def _list_may_run(self, node: ast.expr) -> list[Code]:
+        """All code of the project that an expression may run, or hands to others to run."""
+        program, origins = self.program, self.origins
+        found: list[Code] = []
+        if isinstance(node, ast.Call):
+            found += origins.functions(node) if self._may_be_ours(node.func) else []
+        elif isinstance(node, ast.Name | ast.Attribute) and is_load(node):
+            if isinstance(node, ast.Attribute) and not program.resolve(node):
+                found += self._members_read(node)
+            elif not program.call_of(node):
+                found += [d for d in program.definitions(node) if isinstance(d, Function)]
+        parent = program.parent(node)
+        if node in (getattr(parent, "context_expr", None), getattr(parent, "iter", None)):
+            lineages = map(program.lineage, self.classes(node))
+            found += [m for own in lineages for name in _PROTOCOL for m in methods(own, name)[:1]]
+        return found
+
+    def _members_read(self, node: ast.Attribute) -> Iterator[Function]:
+        """Properties, and methods that are taken as values."""
+        for method in self.sites.methods(node.attr):
+            is_read = is_property(method)
+            if is_read or not self.program.call_of(node):
+                classes = [c for cls in self.classes(node.value) for c in self.program.lineage(cls)]
+                is_unknown = any(map(self.origins.has_unknown_class, self.origins.of(node.value)))
+                if self.program.parent(method) in classes or (is_read and is_unknown):
+                    yield method
+
+    def _may_be_ours(self, func: ast.expr) -> bool:
+        """False for a method whose name the project neither defines nor assigns."""
+        if not isinstance(func, ast.Attribute) or self.program.resolve(func):
+            return True
+        stores = filter(is_store, self.program.attributes(func.attr))
+        return func.attr in ("apply", "module") or any(self.sites.methods(func.attr)) or any(stores)
+
+    def _list_outside(self, call: ast.Call) -> list[Origin]:
+        """What a call may run outside the project: library names, and values we cannot see into.
+
+        A method of such a value is the ``ast.Attribute`` that names it.
+        """
+        if not self._may_be_ours(call.func):
+            owner = receiver(call)
+            assert owner is not None
+            libraries = (o for o in self.origins.of(owner) if isinstance(o, str))
+            names: list[Origin] = [f"{library}.{last_name(call)}" for library in libraries]
+            return names or [call.func]
+        callees = self.origins.callees(call)
+        inside = Code | ast.ClassDef | ast.Constant | Added
+        return [
+            c for c in callees or [call.func] if not (isinstance(c, inside) or self._is_read(c))
+        ]
+
+    def _is_read(self, callee: Origin) -> bool:
+        """Whether calling this value only runs code that ``may_run`` lists, or a wrapped callee."""
+        if isinstance(callee, Instance):
+            lineage = self.program.lineage(callee.cls)
+            return any(methods(lineage, name) for name in ("__call__", "forward"))
+        return isinstance(callee, ast.Call) and self.library(callee) == binding.PARTIAL
+
+    def library(self, call: ast.Call) -> str:
+        """The library function that a call runs, also through a variable, or else nothing."""
+        if name := self.program.qualified(call.func):
+            return name
+        is_method = isinstance(call.func, ast.Attribute) and not self._may_be_ours(call.func)
+        names = [] if is_method else self.origins.of(call.func)
+        return names[0] if len(names) == 1 and isinstance(names[0], str) else ""
 
     def classes(self, node: ast.expr) -> list[ast.ClassDef]:
-        """The project's classes that a value is known to be made from."""
-        made = (source.func for source in self.sources(node) if isinstance(source, ast.Call))
-        found = (cls for func in made for cls in self.program.definitions(func))
-        return [cls for cls in found if isinstance(cls, ast.ClassDef)]
+        """The project's classes that a value may be an instance of."""
+        return list({o.cls: None for o in self.origins.of(node) if isinstance(o, Instance)})
 
-    def callers(self, function: Function) -> list[ast.Call]:
-        if function not in self._callers:
-            self._callers[function] = []
-            found = filter(None, map(self.program.call_of, self._mentions(function)))
-            self._callers[function] = [call for call in found if function in self.targets(call)]
-        return self._callers[function]
+    def bind(self, call: ast.Call, function: Function) -> dict[ast.arg, ast.expr]:
+        """Nothing for a call through a variable, whose arguments may be shifted."""
+        is_direct = call in self.sites.calls(function) or function.name in ("forward", "__call__")
+        return binding.bind(self.program, call, function) if is_direct else {}
+
+    # Upwards
+
+    def _list_callers(self, function: Function) -> list[ast.Call]:
+        return [call for call in self.sites.calls(function) if function in self.targets(call)]
 
     def above(self, nodes: Iterable[ast.AST]) -> list[Routine]:
         """The routines that hold any of the nodes, and all that call their way to those."""
-        found = list(dict.fromkeys(map(self.program.routine, nodes)))
-        for routine in found:
-            if isinstance(routine, Function):
-                callers = dict.fromkeys(map(self.program.routine, self.callers(routine)))
-                found += [caller for caller in callers if caller not in found]
-        return found
 
-    def is_handed_out(self, function: Function) -> bool:
-        """Whether code that we cannot see may call it, as a callback or through a decorator."""
-        plain = {"classmethod", "staticmethod", "no_grad", "enable_grad"}
-        if not plain.issuperset(map(last_name, function.decorator_list)):
-            return True
-        program = self.program
-        for node in self._mentions(function):
-            if program.call_of(node) or isinstance(program.parent(node), ast.ClassDef):
-                continue
-            if not isinstance(node, ast.Attribute) or program.instance_of(node.value):
-                call = program.call_around(node)
-                if call is None or last_name(call) not in ("super", "isinstance"):
-                    return True
-        return False
+        def callers(routine: Routine) -> Iterable[Routine]:
+            calls = self.callers(routine) if isinstance(routine, Function) else ()
+            return map(self.program.routine, calls)
 
-    def _list_mentions(self, function: Function) -> list[ast.expr]:
-        program = self.program
-        cls = program.parent(function)
-        if not isinstance(cls, ast.ClassDef):
-            return program.references(function)
-        if function.name != "__init__":
-            return [n for n in program.attributes(function.name) if isinstance(n.ctx, ast.Load)]
-        classes = [cls, *program.descendants(cls)]
-        inherited = (node for kin in classes for node in ast.walk(kin))
-        return [
-            *(node for kin in classes for node in program.references(kin)),
-            *(n for n in inherited if isinstance(n, ast.Attribute) and n.attr == "__init__"),
-        ]
+        return closure(map(self.program.routine, nodes), callers)
 
-    def bind(self, call: ast.Call, function: Function) -> dict[ast.arg, ast.expr]:
-        """The argument of each parameter, leaving out defaults and whatever follows a ``*``."""
-        spec = function.args
-        positional = [*spec.posonlyargs, *spec.args]
-        owner = receiver(call)
-        on_class = owner and any(
-            isinstance(node, ast.ClassDef) for node in self.program.definitions(owner)
-        )
-        is_class_method = "classmethod" in map(last_name, function.decorator_list)
-        if self.program.class_of(function) and (is_class_method or not on_class):
-            positional = positional[1:]
-        bound = {}
-        for parameter, value in zip(positional, call.args, strict=False):
-            if isinstance(value, ast.Starred):
-                break
-            bound[parameter] = value
-        by_name = {parameter.arg: parameter for parameter in (*spec.args, *spec.kwonlyargs)}
-        return bound | {by_name[k.arg]: k.value for k in call.keywords if k.arg in by_name}
+    # Downwards
 
-    def passed(self, parameter: ast.arg, call: ast.Call) -> ast.expr | None:
-        """What one call gives a parameter, be it the default. None if a splat hides it."""
-        function = self.program.routine(parameter)
-        assert isinstance(function, Function)
-        if value := self.bind(call, function).get(parameter):
-            return value
-        if any(isinstance(a, ast.Starred) for a in call.args) or not all(
-            k.arg for k in call.keywords
-        ):
-            return None
-        spec = function.args
-        positional = reversed([*spec.posonlyargs, *spec.args])
-        defaults: dict[ast.arg, ast.expr | None]
-        defaults = dict(zip(positional, reversed(spec.defaults), strict=False))
-        return (defaults | dict(zip(spec.kwonlyargs, spec.kw_defaults, strict=True))).get(parameter)
+    def below(self, nodes: Iterable[ast.expr]) -> list[Code]:
+        """All code that the expressions may lead to."""
+        return closure((code for node in nodes for code in self.may_run(node)), self.callees)
+
+    def find(self, node: ast.expr, test: Test) -> ast.expr | None:
+        """An expression that passes ``test``: this one, or one in the code that it may lead to."""
+        if test(node):
+            return node
+        return next(filter(None, (self._search(code, test) for code in self.may_run(node))), None)
+
+    def does(self, statement: ast.stmt, test: Test) -> ast.expr | None:
+        """The first expression of a statement's own that passes ``test`` or leads to a pass."""
+        return next((node for node in expressions(statement) if self.find(node, test)), None)
+
+    def _search(self, start: Code, test: Test) -> ast.expr | None:
+        known = self._searches.setdefault(test, {})
+        seen = {start: None}
+        pending = [start]
+        for code in pending:
+            if found := known[code] if code in known else self._first(code, test):
+                known[start] = found
+                return found
+            new = [] if code in known else [c for c in self.callees(code) if c not in seen]
+            seen.update(dict.fromkeys(new))
+            pending += new
+        known.update(seen)
+        return None
+
+    def _first_in(self, code: Code, test: Test) -> ast.expr | None:
+        return next(filter(test, self.body(code)), None)
+
+    def _list_body(self, code: Code | ast.Module) -> list[ast.expr]:
+        if isinstance(code, ast.Lambda):
+            return parts(code.body)
+        return [node for statement in flatten(code.body) for node in expressions(statement)]
+
+    def _list_callees(self, code: Code) -> list[Code]:
+        return list(dict.fromkeys(c for node in self.body(code) for c in self.may_run(node)))
+
+    # Values
 
     def sources(self, node: ast.expr) -> list[ast.AST]:
-        """Follow a value back through variables, ``self`` and parameters, to where that ends.
+        """Follow a value back through variables, ``self`` and parameters, and no further.
 
-        An end is an expression that makes a value, or a binding whose value cannot be seen.
+        Unlike ``Origins``, this stops at each call and container, so two uses of one factory stay
+        apart. An end is an expression that makes a value, or a binding whose value is out of sight.
         """
-        ends = []
-        seen: set[ast.AST] = {node}
-        pending: list[ast.AST] = [node]
-        while pending:
-            current = pending.pop()
-            earlier = self._one_back(current)
-            if earlier is None:
-                ends.append(current)
-            for value in earlier or ():
-                if value not in seen:
-                    seen.add(value)
-                    pending.append(value)
-        return ends
+        start: list[ast.AST] = [node]
+        reached = closure(start, lambda current: self._one_back(current) or ())
+        return [current for current in reached if self._one_back(current) is None]
 
     def _one_back(self, node: ast.AST) -> list[ast.AST] | None:
         program = self.program
@@ -187,68 +213,15 @@ class Calls:
         if isinstance(node, ast.arg):
             function = program.module(node).scope(node).node
             callers = self.callers(function) if isinstance(function, Function) else []
-            return [value for call in callers if (value := self.passed(node, call))] or None
+            values = [binding.passed(program, node, call) for call in callers]
+            return [value for value in values if value] if values and all(values) else None
         if not isinstance(node, ast.Name | ast.Attribute):
             return None
-        if isinstance(node.ctx, ast.Store):
-            value = self.assigned(node)
+        if is_store(node):
+            value = program.assigned(node)
             return [value] if value else None
         if isinstance(node, ast.Attribute) and (cls := program.instance_of(node.value)):
             family = program.family(cls)
-            stores = (a for a in program.attributes(node.attr) if isinstance(a.ctx, ast.Store))
+            stores = filter(is_store, program.attributes(node.attr))
             return [a for a in stores if program.instance_of(a.value) in family] or None
         return program.definitions(node) or None
-
-    def assigned(self, target: ast.AST) -> ast.expr | None:
-        """The expression that an assignment gives to one target, if it is written out."""
-        parent = self.program.parent(target)
-        if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
-            return parent.value
-        if isinstance(parent, ast.Tuple | ast.List) and isinstance(target, ast.expr):
-            value = self.assigned(parent)
-            if isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(parent.elts):
-                return value.elts[parent.elts.index(target)]
-        return None
-
-    def find(self, call: ast.Call, test: Test, names: tuple[str, ...] = ()) -> ast.expr | None:
-        """The first expression that passes ``test`` in the functions that a call leads to.
-
-        Answers are kept for each test. If there are many tests, give ``names``: only expressions
-        that end in one of them are then tried.
-        """
-        found = (self._search(function, test, names) for function in self.targets(call))
-        return next(filter(None, found), None)
-
-    def leads_to(self, node: ast.expr, test: Test) -> bool:
-        """Whether an expression passes ``test``, or calls code that does."""
-        return test(node) or (isinstance(node, ast.Call) and self.find(node, test) is not None)
-
-    def does(self, statement: ast.stmt, test: Test) -> ast.expr | None:
-        """The first expression of a statement that ``leads_to`` a pass of ``test``."""
-        return next((node for node in expressions(statement) if self.leads_to(node, test)), None)
-
-    def _search_from(self, start: Function, test: Test, names: tuple[str, ...]) -> ast.expr | None:
-        level, seen = [start], {start}
-        for _ in range(_DEPTH):
-            for function in level:
-                found: ast.expr | None = self._first(function, test, names)
-                if found:
-                    return found
-            deeper = dict.fromkeys(callee for f in level for callee in self._callees(f))
-            level = [function for function in deeper if function not in seen]
-            seen.update(level)
-        return None
-
-    def _first_in(self, function: Function, test: Test, names: tuple[str, ...]) -> ast.expr | None:
-        nodes = self._named(function, names) if names else self._body(function)
-        return next(filter(test, nodes), None)
-
-    def _list_named(self, function: Function, names: tuple[str, ...]) -> list[ast.expr]:
-        return [node for node in self._body(function) if last_name(node) in names]
-
-    def _list_body(self, function: Function) -> list[ast.expr]:
-        return [node for statement in flatten(function.body) for node in expressions(statement)]
-
-    def _list_callees(self, function: Function) -> list[Function]:
-        found = (node for node in self._body(function) if isinstance(node, ast.Call))
-        return list(dict.fromkeys(callee for call in found for callee in self.targets(call)))

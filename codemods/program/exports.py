@@ -1,74 +1,75 @@
-"""Which other files take a name from this one.
-
-Imports are read from the text, since parsing every file that spells a common name is too slow.
-"""
+"""Which other files take a name from this one."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from codemods.program.module import Module
+from codemods.program.names import resolve
 from codemods.program.project import Project
 from codemods.program.scopes import bound_name
-
-_FROM_IMPORT = r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*|(?:\\\r?\n|.)*)"
-
-
-def importers(module: Module, name: str) -> Iterator[Path]:
-    """The files that may read ``name`` from this one, directly or through others."""
-    project, origins = module.project, [module.path]
-    for origin in origins:
-        stem = origin.parent.name if origin.stem == "__init__" else origin.stem
-        # A package's own files can say `from . import name`.
-        words = [stem, "from ."] if origin.stem == "__init__" else [stem]
-        for path in dict.fromkeys(p for word in words for p in project.search(re.escape(word))):
-            text = project.source(path).text
-            if path in origins or not (name in text or "*" in text):
-                continue
-            if _imports(project, path, origin, name) or _reads_attribute(text, stem, name):
-                origins.append(path)
-                if re.search(rf"{re.escape(name)}\b", text):
-                    yield path
+from codemods.program.syntax import is_constant, last_name
 
 
-def is_used_outside(module: Module, alias: ast.alias) -> bool:
-    """Whether another file may count on the name that an import binds in this one."""
-    name, scope = bound_name(alias), module.scope(alias)
+def importers(project: Project, origin: Path, name: str) -> Iterator[Module]:
+    """The files that may read ``name`` from one file, directly or through others."""
+    origins = [origin]
+    for path in origins:
+        for other in _parsed_importers(project, path, name, "*"):
+            if other.path not in origins and _takes(project, other, path, name):
+                origins.append(other.path)
+                if other.named(name) or name in other.index.top.bindings:
+                    yield other
+
+
+def is_used_outside(project: Project, module: Module, binding: ast.AST) -> bool:
+    """Whether another file may count on the name that a node binds in this one."""
+    name, scope = bound_name(binding), module.scope(binding)
     if name is None or name == "*" or scope.owner(name) is not module.index.top:
         return scope.is_class
     if module.path.stem == "__init__" or _is_listed(module, name):
         return True
-    return (name[0].isupper() and _is_looked_up(module)) or any(importers(module, name))
+    is_looked_up = name[0].isupper() and _is_looked_up(project, module)
+    return is_looked_up or any(importers(project, module.path, name))
 
 
-def _is_looked_up(module: Module) -> bool:
+def _parsed_importers(project: Project, path: Path, *words: str) -> Iterator[Module]:
+    for other in sorted(project.importers_of(path)):
+        if any(word in project.source(other).text for word in words):
+            yield project.module(other)
+
+
+def _takes(project: Project, module: Module, origin: Path, name: str) -> bool:
+    for statement in module.nodes(ast.ImportFrom):
+        if {name, "*"} & {alias.name for alias in statement.names} and (
+            project.locate(module.path, statement.module or "", statement.level) == origin
+        ):
+            return True
+    owners = (node.value for node in module.named(name) if isinstance(node, ast.Attribute))
+    return any(origin in resolve(module, owner) for owner in owners)
+
+
+def _is_looked_up(project: Project, module: Module) -> bool:
     """Whether something picks a name of this file by a string, as a factory of optimizers does."""
-    if re.search(r"(?<![\w.])(?:eval|globals|locals)\(|modules\[__name__", module.source.text):
+    callees = (call.func for call in module.nodes(ast.Call) if isinstance(call.func, ast.Name))
+    if any(callee.id in ("eval", "globals", "locals") for callee in callees):
         return True
-    stem, project = re.escape(module.path.stem), module.project
-    lookups = (rf"getattr\(\s*[\w.]*\b{stem}\s*,", rf"\.__dict__(?<=\b{stem}\.__dict__)")
-    texts = (project.source(path).text for path in project.search(stem))
-    return any(re.search(lookup, text) for text in texts for lookup in lookups)
-
-
-def _imports(project: Project, path: Path, origin: Path, name: str) -> bool:
-    return any(
-        project.locate(path, dotted, len(dots)) == origin
-        for dots, dotted, names in re.findall(_FROM_IMPORT, project.source(path).text)
-        if names.startswith("*") or (name in names and name in re.findall(r"\w+", names))
+    keys = (
+        item.slice for item in module.nodes(ast.Subscript) if last_name(item.value) == "modules"
     )
-
-
-def _reads_attribute(text: str, stem: str, name: str) -> bool:
-    if f".{name}" not in text:
-        return False
-    spellings = [stem, *re.findall(rf"{re.escape(stem)}[ \t]+as[ \t]+(\w+)", text)]
-    return any(f"{spelling}.{name}" in text for spelling in spellings)
+    if "__name__" in map(last_name, keys):
+        return True
+    for other in _parsed_importers(project, module.path, "getattr", "__dict__"):
+        calls = filter(None, map(other.call_of, other.named("getattr")))
+        owners = [owner for call in calls for owner in call.args[:1]]
+        owners += [n.value for n in other.named("__dict__") if isinstance(n, ast.Attribute)]
+        if any(module.path in resolve(other, owner) for owner in owners):
+            return True
+    return False
 
 
 def _is_listed(module: Module, name: str) -> bool:
-    lists = (module.statement(node) for node in module.nodes(ast.Name) if node.id == "__all__")
-    return any(getattr(node, "value", None) == name for s in lists for node in ast.walk(s))
+    lists = map(module.statement, module.named("__all__"))
+    return any(is_constant(node, name) for statement in lists for node in ast.walk(statement))

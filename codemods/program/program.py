@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeAlias, TypeVar, cast
@@ -15,63 +15,73 @@ from codemods.program import names
 from codemods.program.module import Module
 from codemods.program.project import Project
 from codemods.program.scopes import Function, bound_name
-from codemods.program.syntax import is_load, last_name
+from codemods.program.syntax import Loop, is_load, last_name
 
 #: What a statement runs in: a function, or the top level of a file.
 Routine: TypeAlias = Function | ast.Module
-
-KeyT = TypeVar("KeyT", bound=Hashable)
 ResultT = TypeVar("ResultT")
 
 
 class Program:
-    def __init__(self, project: Project, paths: Iterable[Path]) -> None:
+    """Some files, those that import them, and all that any of these import.
+
+    A file is parsed when a name leads to it, or when a search asks for a word that it holds.
+    """
+
+    def __init__(self, project: Project, seeds: Iterable[Path]) -> None:
         self.project = project
-        self._paths = sorted(paths)
+        self._seeds = list(seeds)
         self._results: dict[object, object] = {}
         self._owners: dict[ast.AST, Module] = {}
-        self._meanings: dict[ast.AST, list[names.Meaning]] = {}
-        self._mentions: dict[str, list[Module]] = {}
         self._readers = cache(self._index_readers)
+        self.resolve = cache(self._resolve)
+        self.mentioning = cache(self._list_mentioning)
         self.attributes = cache(self._list_attributes)
+        self.lineage = cache(self._list_lineage)
         self.descendants = cache(self._list_descendants)
-        self._families: dict[ast.ClassDef, list[ast.ClassDef]] = {}
+        self.family = cache(self._list_family)
+
+    def cached(self, analysis: Callable[..., ResultT], *arguments: Hashable) -> ResultT:
+        """``analysis(program, *arguments)``, run once for all that need it."""
+        if (analysis, arguments) not in self._results:
+            self._results[analysis, arguments] = analysis(self, *arguments)
+        return cast("ResultT", self._results[analysis, arguments])
+
+    # Files
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        above = closure(self._seeds, self.project.importers_of)
+        return sorted(closure(above, self.project.imported_by))
 
     @cached_property
     def texts(self) -> dict[Path, str]:
-        return {path: _text(self.project, path) for path in self._paths}
-
-    def cached(self, analysis: Callable[[Program, KeyT], ResultT], key: KeyT) -> ResultT:
-        """Run an analysis once for all the rules that need it."""
-        if (analysis, key) not in self._results:
-            self._results[analysis, key] = analysis(self, key)
-        return cast("ResultT", self._results[analysis, key])
+        found = {}
+        for path in self.paths:
+            with suppress(FileError):
+                found[path] = self.project.source(path).text
+        return found
 
     def add(self, module: Module) -> Module:
+        """Make the nodes of a module known to the methods below."""
         if module.tree not in self._owners:
             self._owners.update(dict.fromkeys(module.index.scopes, module))
         return module
 
-    def mentioning(self, word: str) -> list[Module]:
-        """The files whose text holds ``word``. Only these are parsed."""
-        if word not in self._mentions:
-            self._mentions[word] = self._parsed(p for p, text in self.texts.items() if word in text)
-        return self._mentions[word]
-
-    def defining(self, name: str) -> list[Module]:
-        """The files with a ``def`` of that name."""
-        return self._parsed(self._functions.get(name, ()))
-
-    @cached_property
-    def _functions(self) -> dict[str, list[Path]]:
-        found = defaultdict(list)
-        for path, text in self.texts.items():
-            for name in set(re.findall(r"def\s+(\w+)", text)):
-                found[name].append(path)
-        return found
-
-    def _parsed(self, paths: Iterable[Path]) -> list[Module]:
+    def _list_mentioning(self, word: str) -> list[Module]:
+        """The files whose text holds ``word``."""
+        paths = (path for path, text in self.texts.items() if word in text)
         return [self.add(module) for module in map(self.project.try_module, paths) if module]
+
+    def named(self, name: str) -> list[ast.Name | ast.Attribute]:
+        """Every variable and attribute that is spelled ``name``, or is imported from that name."""
+        return [node for module in self.mentioning(name) for node in spelled(module, name)]
+
+    def _list_attributes(self, name: str) -> list[ast.Attribute]:
+        found = (node for module in self.mentioning(name) for node in module.named(name))
+        return [node for node in found if isinstance(node, ast.Attribute)]
+
+    # Places
 
     def module(self, node: ast.AST) -> Module:
         return self._owners[node]
@@ -85,6 +95,10 @@ class Program:
             if isinstance(ancestor, Routine):
                 return
             yield ancestor
+
+    def loops(self, node: ast.AST) -> list[Loop]:
+        """The loops around ``node`` within its routine, innermost first."""
+        return [outer for outer in self.ancestors(node) if isinstance(outer, Loop)]
 
     def statement(self, node: ast.AST) -> ast.stmt:
         return self.module(node).statement(node)
@@ -109,20 +123,36 @@ class Program:
     def call_of(self, node: ast.AST) -> ast.Call | None:
         return self.module(node).call_of(node)
 
+    def assigned(self, target: ast.AST) -> ast.expr | None:
+        """The expression that an assignment gives to one target, if it is written out."""
+        parent = self.parent(target)
+        if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
+            return None if parent.value is target else parent.value
+        if isinstance(parent, ast.Tuple | ast.List) and isinstance(target, ast.expr):
+            value = self.assigned(parent)
+            if isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(parent.elts):
+                return value.elts[parent.elts.index(target)]
+        return None
+
+    # Names
+
     def qualified(self, node: ast.AST) -> str:
-        """The library name behind a node, or an empty string."""
-        return next((m for m in self._resolve(node) if isinstance(m, str)), "")
+        """The library name behind a node, as ``torch.split`` for ``th.split``, or else nothing.
+
+        An import wins over other bindings of the name, such as the ``amp = None`` of a guard.
+        """
+        return next((m for m in self.resolve(node) if isinstance(m, str)), "")
 
     def definitions(self, node: ast.AST) -> list[ast.AST]:
-        return [m.node for m in self._resolve(node) if isinstance(m, names.Definition)]
+        """The defs, classes, parameters and assignment targets that a name may mean."""
+        return [m.node for m in self.resolve(node) if isinstance(m, names.Definition)]
 
     def _resolve(self, node: ast.AST) -> list[names.Meaning]:
-        if node not in self._meanings:
-            self._meanings[node] = names.resolve(self.module(node), node)
-            for meaning in self._meanings[node]:
-                if isinstance(meaning, names.Definition):
-                    self.add(meaning.module)
-        return self._meanings[node]
+        meanings = names.resolve(self.module(node), node)
+        for meaning in meanings:
+            if isinstance(meaning, names.Definition):
+                self.add(meaning.module)
+        return meanings
 
     def references(self, binding: ast.AST) -> list[ast.expr]:
         """Every expression that reads the variable, function or class that a node binds."""
@@ -133,19 +163,15 @@ class Program:
 
     def _index_readers(self, module: Module, name: str) -> dict[ast.AST, list[ast.expr]]:
         found: dict[ast.AST, list[ast.expr]] = defaultdict(list)
-        renamed = (a.asname for a in module.nodes(ast.alias) if a.name == name and a.asname)
-        for spelling in dict.fromkeys([name, *renamed]):
-            for node in filter(is_load, module.named(spelling)):
-                for binding in dict.fromkeys(self.definitions(node)):
-                    found[binding].append(node)
+        for node in filter(is_load, spelled(module, name)):
+            for binding in dict.fromkeys(self.definitions(node)):
+                found[binding].append(node)
         return found
 
-    def _list_attributes(self, name: str) -> Sequence[ast.Attribute]:
-        found = (n for m in self.mentioning(f".{name}") for n in m.named(name))
-        return [node for node in found if isinstance(node, ast.Attribute)]
+    # Classes
 
     def class_of(self, routine: ast.AST) -> ast.ClassDef | None:
-        """The class of a method that takes an instance or the class first."""
+        """The class, if ``routine`` is a method that takes an instance or the class first."""
         parent = self.parent(routine)
         if not (isinstance(routine, Function) and isinstance(parent, ast.ClassDef)):
             return None
@@ -155,45 +181,62 @@ class Program:
     def instance_of(self, node: ast.AST | None) -> ast.ClassDef | None:
         """The class, if ``node`` is the ``self`` of one of its methods."""
         if isinstance(node, ast.Name):
-            for binding in self.module(node).bindings(node.id, node)[:1]:
-                method = self.routine(binding)
-                if isinstance(method, Function) and method.args.args[:1] == [binding]:
-                    return self.class_of(method)
+            node = next(iter(self.module(node).bindings(node.id, node)), None)
+        if isinstance(node, ast.arg):
+            method = self.module(node).scope(node).node
+            if isinstance(method, Function) and method.args.args[:1] == [node]:
+                return self.class_of(method)
         return None
 
-    def lineage(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
+    def library_bases(self, cls: ast.ClassDef) -> list[str]:
+        """The ancestors of a class that are outside the project."""
+        bases = (base for own in self.lineage(cls) for base in own.bases)
+        return [
+            name for base in bases if (name := self.qualified(base)) != "builtins.object" if name
+        ]
+
+    def _list_lineage(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         """A class and its ancestors in the project, nearest first."""
-        found = [cls]
-        for known in found:
-            bases = (node for base in known.bases for node in self.definitions(base))
-            found += [
-                base for base in bases if isinstance(base, ast.ClassDef) and base not in found
-            ]
-        return found
+
+        def bases(known: ast.ClassDef) -> Iterator[ast.ClassDef]:
+            found = (node for base in known.bases for node in self.definitions(base))
+            return (node for node in found if isinstance(node, ast.ClassDef))
+
+        return closure([cls], bases)
 
     def _list_descendants(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
-        found = [cls]
-        for known in found:
+        def children(known: ast.ClassDef) -> Iterator[ast.ClassDef]:
             for node in self.references(known):
-                child = self.parent(node)
-                if isinstance(child, ast.ClassDef) and node in child.bases and child not in found:
-                    found.append(child)
-        return found[1:]
+                if isinstance(child := self.parent(node), ast.ClassDef) and node in child.bases:
+                    yield child
 
-    def family(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
+        return closure([cls], children)[1:]
+
+    def _list_family(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         """The classes whose methods can run on an instance of ``cls``."""
-        if cls not in self._families:
-            members = (c for kin in [cls, *self.descendants(cls)] for c in self.lineage(kin))
-            self._families[cls] = list(dict.fromkeys(members))
-        return self._families[cls]
+        members = (c for kin in [cls, *self.descendants(cls)] for c in self.lineage(kin))
+        return list(dict.fromkeys(members))
 
 
 def methods(classes: Iterable[ast.ClassDef], name: str) -> list[Function]:
     return [s for cls in classes for s in cls.body if isinstance(s, Function) and s.name == name]
 
 
-def _text(project: Project, path: Path) -> str:
-    try:
-        return project.source(path).text
-    except FileError:
-        return ""
+def spelled(module: Module, name: str) -> Sequence[ast.Name | ast.Attribute]:
+    """The variables and attributes of one file that are spelled ``name``, also under an alias."""
+    renamed = (a.asname for a in module.nodes(ast.alias) if a.name == name and a.asname)
+    return [node for word in dict.fromkeys([name, *renamed]) for node in module.named(word)]
+
+
+def closure(
+    start: Iterable[ResultT], neighbours: Callable[[ResultT], Iterable[ResultT]]
+) -> list[ResultT]:
+    """All that can be reached from ``start``, nearest first."""
+    found = list(dict.fromkeys(start))
+    seen = set(found)
+    for item in found:
+        for other in neighbours(item):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found

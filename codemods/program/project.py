@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -18,9 +19,11 @@ from codemods.files.walk import is_apex_package
 from codemods.findings import FileError
 from codemods.program.module import Module
 from codemods.program.search import as_test
+from codemods.program.syntax import statements_under
 
 # A file of one of these names, deep in a project, is not what `import torch` means.
 _LIBRARIES = sys.stdlib_module_names | {"amp_shim", "apex", "numpy", "torch"}
+_SOURCE_FOLDERS = ("src", "lib")
 
 
 class Project:
@@ -44,6 +47,8 @@ class Project:
         self._searches: dict[str, Iterator[Path]] = {}
         self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
+        self._imported: dict[Path, frozenset[Path]] = {}
+        self._importers: dict[Path, frozenset[Path]] = {}
         self._import_paths: dict[Path, list[Path]] = {}
         # While anything holds a module it is the only one for its file, so its nodes stay valid.
         self._modules: WeakValueDictionary[Path, Module] = WeakValueDictionary()
@@ -104,6 +109,8 @@ class Project:
         self._sources[source.path] = self._updates[source.path] = source
         self._failures.pop(source.path, None)
         self._searches.clear()
+        self._imported.pop(source.path, None)
+        self._importers.clear()
         vars(self).pop("_all_sources", None)
         # What is known about any module may rest on the old text of this one.
         self.forget_modules()
@@ -127,6 +134,10 @@ class Project:
         self._searches[pattern], found = tee(self._searches[pattern])
         return found
 
+    def containing(self, word: str) -> Iterator[Path]:
+        """The readable files whose text holds ``word``. This only picks the files to parse."""
+        return (source.path for source in self._all_sources if word in source.text)
+
     @cached_property
     def _all_sources(self) -> list[Source]:
         sources = []
@@ -134,6 +145,27 @@ class Project:
             with suppress(FileError):
                 sources.append(self.source(path))
         return sources
+
+    def imported_by(self, path: Path) -> frozenset[Path]:
+        """The files that the import statements of one file run, be they ignored or not."""
+        if path not in self._imported:
+            module = self.try_module(path)
+            located = (
+                self.locate(path, dotted, level)
+                for level, dotted in (set(_imported_modules(module.tree)) if module else ())
+            )
+            self._imported[path] = frozenset(p for p in located if p and p.suffix == ".py")
+        return self._imported[path]
+
+    def importers_of(self, path: Path) -> frozenset[Path]:
+        if path not in self._importers:
+            dotted = (path.parent if path.stem == "__init__" else path.with_suffix("")).parts
+            self._importers[path] = frozenset(
+                source.path
+                for source in self._all_sources
+                if _may_spell(source, dotted) and path in self.imported_by(source.path)
+            )
+        return self._importers[path]
 
     def locate(self, importer: Path, dotted: str, level: int = 0) -> Path | None:
         """The file or folder that an import means, or None if it is not the project's."""
@@ -172,7 +204,7 @@ class Project:
         """Scripts run from many folders, so any folder above a file may be on ``sys.path``."""
         if home not in self._import_paths:
             above = self.folders_from(home)
-            beside = (folder / name for folder in above for name in ("src", "lib"))
+            beside = (folder / name for folder in above for name in _SOURCE_FOLDERS)
             self._import_paths[home] = [*above, *filter(os.path.isdir, beside)]
         return self._import_paths[home]
 
@@ -182,6 +214,32 @@ class Project:
             return path
         real, root = Path(os.path.realpath(path)), os.path.realpath(self.root)
         return self.root / real.relative_to(root) if real.is_relative_to(root) else path
+
+
+def _may_spell(importer: Source, dotted: tuple[str, ...]) -> bool:
+    """An import names each folder between the importer's own folders and the module."""
+    folder = importer.path.parts[:-1]
+    if folder[: len(dotted)] == dotted:
+        return True  # `from . import name`
+    if dotted[-1] not in importer.text:
+        return False
+    below = (part for end, part in enumerate(dotted, 1) if dotted[:end] != folder[:end])
+    return all(part in importer.text or part in _SOURCE_FOLDERS for part in below)
+
+
+def _imported_modules(node: ast.AST) -> Iterator[tuple[int, str]]:
+    """Each module that may be imported, with its relative level and the packages above it."""
+    for statement in statements_under(node):
+        if isinstance(statement, ast.Import):
+            level, names = 0, [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            level, base = statement.level, statement.module or ""
+            names = [f"{base}.{alias.name}".strip(".*") for alias in statement.names]
+        else:
+            continue
+        for parts in (name.split(".") for name in names):
+            for end in range(not level, len(parts) + 1):
+                yield level, ".".join(parts[:end])
 
 
 def module_at(folder: Path, parts: list[str]) -> Path | None:

@@ -42,6 +42,20 @@ def arguments(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
+def argument(call: ast.Call, name: str, index: int | None = None) -> ast.expr | None:
+    """What a call passes for a parameter, by keyword or at a position."""
+    if index is not None and index < len(call.args):
+        return call.args[index]
+    return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+
+
+def items(node: ast.expr | None) -> list[ast.expr]:
+    """The items of a list or tuple that is written out, or else the one expression."""
+    if node is None:
+        return []
+    return node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
+
+
 def same(left: ast.AST, right: ast.AST) -> bool:
     """Whether two expressions are spelled alike, be they read or assigned to."""
     return ast.unparse(left) == ast.unparse(right)
@@ -79,6 +93,14 @@ def flatten(statements: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
         yield statement
         for block in reversed(blocks(statement)):
             stack += reversed(block)
+
+
+def statements_under(node: ast.AST) -> Iterator[ast.stmt]:
+    """Like ``flatten`` of its body, and into functions and classes too."""
+    for statement in flatten(getattr(node, "body", [])):
+        yield statement
+        if isinstance(statement, Function | ast.ClassDef):
+            yield from statements_under(statement)
 
 
 def expressions(statement: ast.stmt) -> Sequence[ast.expr]:

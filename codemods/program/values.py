@@ -158,7 +158,7 @@ class Flow:
         name, parent = last_name(call), self.program.parent(node)
         is_builtin = self.program.qualified(call.func).startswith("builtins.")
         if targets := self.calls.targets(call):
-            self._guessing = call in self.calls.guessed
+            self._guessing = self.calls.is_guess(call)
             for function in targets:
                 bound = self.calls.bind(call, function)
                 yield from ((parameter, keys) for parameter in bound if bound[parameter] is node)
@@ -179,10 +179,10 @@ class Flow:
         function = self.program.routine(node)
         assert isinstance(function, Function)
         callers = self.calls.callers(function)
-        if not callers or self.calls.is_handed_out(function):
+        if not callers or self.calls.escapes(function):
             self.exits.append(node)
         for call in callers:
-            self._guessing = call in self.calls.guessed
+            self._guessing = self.calls.is_guess(call)
             yield call, keys
 
 

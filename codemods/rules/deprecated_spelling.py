@@ -167,4 +167,4 @@ def _is_leftover(module: Module, alias: ast.alias) -> bool:
     if re.search(rf"(?<![\w.]){name}\b", rest) or module.block(statement) == [statement]:
         return False
     is_read = any(node.id == name for node in module.nodes(ast.Name))
-    return not is_read and not is_used_outside(module, alias)
+    return not is_read and not is_used_outside(module.project, module, alias)

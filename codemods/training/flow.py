@@ -176,7 +176,7 @@ def callers(module: Module, node: Function | ast.ClassDef) -> Iterator[tuple[Mod
         yield module, call
     if module.parent(node) is not module.tree:
         return
-    for other in filter(None, map(module.project.try_module, importers(module, node.name))):
+    for other in importers(module.project, module.path, node.name):
         for call in calls_named(other, node.name):
             if any(found.node is node for found in definitions(other, call.func)):
                 yield other, call

@@ -55,7 +55,7 @@ def _assign(result: Plan, group: Group, item: Import, options: Options) -> None:
         result.kept.append(item)
         return
     # Asked last and only where it decides, because it reads the whole project.
-    is_shared = partial(is_used_outside, module, item.alias)
+    is_shared = partial(is_used_outside, module.project, module, item.alias)
     if _is_unused(group, item) and not is_shared():
         result.unused.append(item)
     elif item.gaps or (item.dotted == "apex" and (not item.parts or is_shared())):

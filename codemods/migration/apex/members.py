@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 
 from codemods.edits import Code, Replace
+from codemods.migration.apex.uses import Use
+from codemods.migration.native.spelling import Spelling
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
-from codemods.migration.spelling import Spelling
-from codemods.migration.uses import Use
 from codemods.program.syntax import arguments, is_constant, last_name
 
 CHECKPOINTS = ("state_dict", "load_state_dict")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+from codemods.migration.apex.setups import items, named_arguments
+from codemods.migration.apex.uses import member_of_amp
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.setups import items, named_arguments
-from codemods.migration.uses import member_of_amp
 from codemods.program.program import Program
 from codemods.program.syntax import calls, is_constant, is_pure, last_name, parts, receiver, same
 

@@ -7,22 +7,23 @@ import re
 from collections.abc import Mapping, Sequence
 
 from codemods.findings import Options
-from codemods.migration import hazards, members, unimport
-from codemods.migration.backwards import Backward, read_backward
+from codemods.migration import hazards
+from codemods.migration.apex import members, unimport
+from codemods.migration.apex.backwards import Backward, read_backward
+from codemods.migration.apex.masters import rewrite_masters
+from codemods.migration.apex.setups import Setup, note_level, read_setup, remove_setup
+from codemods.migration.apex.uses import AmpFile, Use
 from codemods.migration.forwards import Forwards
 from codemods.migration.gradients import Gradients
 from codemods.migration.inference import rewrite_inference
-from codemods.migration.masters import rewrite_masters
+from codemods.migration.native.spelling import Spelling
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
 from codemods.migration.patch import Patch
 from codemods.migration.regions import Regions
-from codemods.migration.setups import Setup, note_level, read_setup, remove_setup
-from codemods.migration.spelling import Spelling
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit, note_other_optimizers, trace
 from codemods.migration.unit_rewrite import UnitRewrite
-from codemods.migration.uses import AmpFile, Use
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import last_name
@@ -46,7 +47,7 @@ def _rewrite(uses: Sequence[Use], answers: Mapping[ast.expr, bool], spelling: Sp
     called = _calls_by_member(uses, spelling)
     hazards.check_private_state(program)
 
-    calls = Calls(program)
+    calls = program.cached(Calls)
     setups = [read_setup(call, calls) for call in called["initialize"]]
     backwards = [read_backward(call, program) for call in called["scale_loss"]]
     switch = Switch(calls, called["initialize"], answers)

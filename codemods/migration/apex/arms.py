@@ -6,10 +6,10 @@ import ast
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from codemods.migration.backwards import Backward
+from codemods.migration.apex.backwards import Backward
+from codemods.migration.apex.parameters import is_all_of
+from codemods.migration.apex.uses import member_of_amp
 from codemods.migration.operations import Operations
-from codemods.migration.parameters import is_all_of
-from codemods.migration.uses import member_of_amp
 from codemods.program.syntax import arguments, is_pure
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 
 from codemods.edits import Insert, Replace
-from codemods.migration import guards
+from codemods.migration.apex import guards
+from codemods.migration.apex.uses import AmpFile, member_of_amp
 from codemods.migration.patch import Patch
-from codemods.migration.uses import AmpFile, member_of_amp
 from codemods.program.imports import add_import
 from codemods.program.names import import_path, qualified, within
 from codemods.program.scopes import bound_name

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from codemods.edits import Append, Edit, Insert
-from codemods.migration.enabled import Term, in_caller, terms_of_setup, terms_of_test
+from codemods.migration.native.enabled import Term, in_caller, terms_of_setup, terms_of_test
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.switch import Switch, conditions
 from codemods.migration.training import Unit
@@ -94,7 +94,7 @@ class Wiring:
         is_plain = all(is_pure(branch.test) for branch, _ in branches) and not any(
             node.lineno < origin.statement.lineno for node in returns
         )
-        is_sure = call not in self.calls.guessed and not any(
+        is_sure = not self.calls.is_guess(call) and not any(
             isinstance(branch, ast.IfExp) for branch, _ in conditions(self.program, call)
         )
         if not (is_plain and is_sure):
@@ -173,11 +173,11 @@ class Wiring:
 
     def _can_give(self, function: Function) -> bool:
         callers = self.calls.callers(function)
-        is_seen = bool(callers) and not self.calls.is_handed_out(function)
+        is_seen = bool(callers) and not self.calls.escapes(function)
         return (
             is_seen
             and isinstance(function, ast.FunctionDef)
-            and self.calls.guessed.isdisjoint(callers)
+            and not any(map(self.calls.is_guess, callers))
         )
 
     def _give(self, function: Function) -> bool:

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from codemods.migration.enabled import Term, terms_of_test
+from codemods.migration.native.enabled import Term, terms_of_test
+from codemods.migration.native.wiring import Origin, Wiring
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.wiring import Origin, Wiring
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function, Try
 from codemods.program.syntax import calls_under, flatten, is_pure, is_store, last_name, position

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.findings import FileError
-from codemods.migration.uses import AmpFile, scan
-from codemods.program.import_graph import ImportGraph
+from codemods.migration.apex.uses import AmpFile, scan
+from codemods.program.program import Program
 from codemods.program.project import Project
 
 _AMP = re.compile(r"amp(?:_shim|\b(?<!\wamp)(?<!cuda\.amp)(?<!torch\.amp))")
@@ -35,16 +35,15 @@ def find_groups(project: Project) -> list[Group]:
     wanted = [file for path in sorted(project.targets) if (file := files.get(path))]
     if not wanted:
         return []
-    graph = ImportGraph(project)
     everything = [file for path in project.paths if (file := files.get(path))]
     groups: list[Group] = []
     for file in everything:
         if file.initializes:
-            paths = set(graph.program(file.module.path))
+            paths = set(Program(project, [file.module.path]).paths)
             _join(groups, Group([f for f in everything if f.module.path in paths], paths))
     for file in everything:
         if not any(file in group.files for group in groups):
-            _adopt(groups, file, everything, graph)
+            _adopt(groups, file, everything, project)
     for group in groups:
         group.files.sort(key=lambda file: file.module.path)
     return [group for group in groups if any(file in wanted for file in group.files)]
@@ -76,11 +75,9 @@ def _join(groups: list[Group], new: Group) -> None:
     groups.append(new)
 
 
-def _adopt(
-    groups: list[Group], file: AmpFile, everything: list[AmpFile], graph: ImportGraph
-) -> None:
+def _adopt(groups: list[Group], file: AmpFile, everything: list[AmpFile], project: Project) -> None:
     """No import leads to this file, yet a registry may load it. It joins its neighbours."""
-    paths = set(graph.program(file.module.path))
+    paths = set(Program(project, [file.module.path]).paths)
     home = _package(file.module.path)
     new = Group([f for f in everything if f.module.path in paths], paths)
     if any(use.member for use in file.uses):

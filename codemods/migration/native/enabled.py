@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from codemods.migration.guards import simplified
+from codemods.migration.apex.guards import simplified
+from codemods.migration.apex.setups import Setup
 from codemods.migration.obstacle import Obstacle
-from codemods.migration.setups import Setup
+from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
@@ -74,7 +75,7 @@ def _is_flag(name: str, calls: Calls) -> bool:
         bool(options)
         and all(is_constant(o.get("action"), "store_true", "store_false") for o in options)
         and all(is_constant(o.get("default", ast.Constant(False)), True, False) for o in options)
-        and all(is_constant(calls.assigned(store), True, False) for store in stores)
+        and all(is_constant(calls.program.assigned(store), True, False) for store in stores)
     )
 
 
@@ -113,10 +114,10 @@ def _word_for(name: ast.Name, function: Function, call: ast.Call, calls: Calls) 
         case []:
             return name if _means_the_same(name.id, function, call, calls) else None
         case [ast.arg() as parameter]:
-            value = calls.passed(parameter, call)
+            value = binding.passed(calls.program, parameter, call)
             is_default = value is not None and not program.contains(call, value)
             return None if is_default and not isinstance(value, ast.Constant) else value
-        case [ast.Name() as target] if value := calls.assigned(target):
+        case [ast.Name() as target] if value := calls.program.assigned(target):
             is_earlier = position(target) < position(name) and not program.contains(value, name)
             return _translated(value, function, call, calls) if is_earlier else None
     return None

@@ -6,11 +6,11 @@ import ast
 from collections.abc import Sequence
 
 from codemods.edits import Code, Insert, Replace, Unwrap
-from codemods.migration.arms import Arms
-from codemods.migration.backwards import Backward
+from codemods.migration.apex.arms import Arms
+from codemods.migration.apex.backwards import Backward
+from codemods.migration.apex.parameters import is_all_of
+from codemods.migration.native.spelling import LINE_LENGTH, Spelling
 from codemods.migration.operations import Operations
-from codemods.migration.parameters import is_all_of
-from codemods.migration.spelling import LINE_LENGTH, Spelling
 from codemods.program.scopes import Comprehension
 from codemods.program.syntax import arguments, blocks, receiver, same
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from codemods.edits import Code, Insert, Replace, Unwrap
+from codemods.migration.apex.uses import AmpFile, member_of_amp
 from codemods.migration.patch import Patch, is_probe
-from codemods.migration.uses import AmpFile, member_of_amp
 from codemods.program.names import import_path, qualified, within
 from codemods.program.scopes import Try, bound_name
 from codemods.program.syntax import flatten, is_constant, is_load, is_pure, last_name

@@ -6,10 +6,10 @@ import ast
 import re
 
 from codemods.edits import Unwrap
-from codemods.migration import guards
+from codemods.migration.apex import guards
+from codemods.migration.apex.uses import AmpFile
 from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
-from codemods.migration.uses import AmpFile
 from codemods.program.scopes import Try, bound_name
 from codemods.program.syntax import is_constant, is_pure, last_name
 

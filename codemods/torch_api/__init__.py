@@ -1,0 +1,1 @@
+"""Tables of what torch and its neighbours do. They hold facts, and no analysis."""
