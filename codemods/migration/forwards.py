@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from codemods.migration.apex.uses import member_of_amp
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import EVALUATES, NO_GRAD, Operations
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit
@@ -28,6 +27,7 @@ from codemods.program.syntax import (
     receiver,
     root,
 )
+from codemods.training.obstacle import Obstacle
 
 
 @dataclass

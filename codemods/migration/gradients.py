@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from codemods.migration.apex.uses import member_of_amp
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
 from codemods.migration.patch import Patch
 from codemods.migration.proportion import returns_multiple_of_gradients
@@ -25,6 +24,7 @@ from codemods.program.syntax import (
     receiver,
     root,
 )
+from codemods.training.obstacle import Obstacle
 
 _HOOK = re.compile(r"(?i)hook|callback|fire|trigger|emit|\Aon_|backward")
 _CLIP_NORM = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_norm")

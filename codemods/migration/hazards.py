@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import EVALUATES, RESHAPES, Operations
 from codemods.migration.patch import Patch
 from codemods.migration.regions import Regions
@@ -14,6 +13,7 @@ from codemods.program.program import Program, methods
 from codemods.program.scopes import Function
 from codemods.program.syntax import expressions, flatten, is_constant, last_name, position, receiver
 from codemods.program.values import Flow
+from codemods.training.obstacle import Obstacle
 
 _HALF_TYPES = ("torch.float16", "torch.half", "numpy.float16", "numpy.half")
 _BCE = ("torch.nn.BCELoss", "torch.nn.functional.binary_cross_entropy")

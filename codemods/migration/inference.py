@@ -13,12 +13,12 @@ from codemods.migration.native.creation import creations
 from codemods.migration.native.enabled import render
 from codemods.migration.native.spelling import Spelling
 from codemods.migration.native.wiring import Wiring
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
 from codemods.migration.regions import Regions
 from codemods.migration.switch import Switch
 from codemods.migration.training import Unit
 from codemods.program.syntax import calls_under, last_name
+from codemods.training.obstacle import Obstacle
 
 _REMEDY = "delete `initialize` and run the model under torch.autocast"
 #: What may be done to a model without running it.

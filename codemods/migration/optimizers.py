@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from codemods.migration.apex.setups import Setup, items
 from codemods.migration.apex.uses import member_of_amp
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.switch import Switch
 from codemods.program.calls import Calls
 from codemods.program.names import within
@@ -16,6 +15,7 @@ from codemods.program.program import Routine
 from codemods.program.scopes import Function
 from codemods.program.syntax import arguments, calls_under, last_name, root
 from codemods.program.values import Flow
+from codemods.training.obstacle import Obstacle
 
 _METHODS = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
 _INSPECTORS = {"hasattr", "id", "isinstance", "len", "print", "repr", "str", "type"}

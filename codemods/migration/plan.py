@@ -12,11 +12,11 @@ from codemods.migration.apex.groups import Group, find_groups
 from codemods.migration.apex.requirements import requirement_notes
 from codemods.migration.apex.to_shim import swap_imports
 from codemods.migration.apex.uses import AmpFile
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.migration.rewrite_group import go_native
 from codemods.program.program import Program
 from codemods.program.project import Project
+from codemods.training.obstacle import Obstacle
 
 
 def plan(project: Project, options: Options) -> list[Finding]:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from codemods.migration.forwards import Forwards
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import NO_GRAD
 from codemods.migration.training import Unit
 from codemods.program.program import Routine
 from codemods.program.scopes import Function
 from codemods.program.syntax import blocks, calls, flatten, is_store, last_name, receiver
+from codemods.training.obstacle import Obstacle
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from codemods.migration.forwards import Forwards
 from codemods.migration.gradients import Gradients
 from codemods.migration.inference import rewrite_inference
 from codemods.migration.native.spelling import Spelling
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.operations import Operations
 from codemods.migration.patch import Patch
 from codemods.migration.regions import Regions
@@ -27,6 +26,7 @@ from codemods.migration.unit_rewrite import UnitRewrite
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import last_name
+from codemods.training.obstacle import Obstacle
 
 _CALLED = ("initialize", "scale_loss", "master_params")
 

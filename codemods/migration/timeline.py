@@ -14,7 +14,6 @@ from enum import Enum, auto
 from functools import cache
 from typing import TypeAlias
 
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.switch import Switch, conditions
 from codemods.migration.training import Unit
 from codemods.migration.windows import follows_every_step
@@ -34,6 +33,7 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.program.syntax import calls as calls_in
+from codemods.training.obstacle import Obstacle
 
 
 class Grads(Enum):

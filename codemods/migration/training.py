@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from codemods.migration.apex.backwards import Backward
 from codemods.migration.apex.setups import Setup, items
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.optimizers import NEVER_STEPS, Trail
 from codemods.migration.patch import Patch
 from codemods.migration.switch import Switch
 from codemods.program.calls import Calls
 from codemods.program.syntax import calls_under, last_name, position, receiver, same
+from codemods.training.obstacle import Obstacle
 
 
 @dataclass(eq=False)

@@ -6,7 +6,9 @@ import ast
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from codemods.program.binding import PARTIAL
 from codemods.program.calls import Calls
+from codemods.program.origins import is_property
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_load, is_store, last_name
 
@@ -22,12 +24,17 @@ class Flow:
     """Where an object may be. The order of statements is ignored, so this errs towards more.
 
     ``derive`` gives the expression that stands for the same object as one that holds it, such as
-    ``model.cuda()`` for ``model``.
+    ``model.cuda()`` for ``model``. If ``is_nested``, a holder may also be a container of such
+    objects, so whatever is taken out of it is a holder too.
     """
 
     def __init__(
-        self, calls: Calls, derive: Callable[[ast.expr], ast.expr | None] = lambda node: None
+        self,
+        calls: Calls,
+        derive: Callable[[ast.expr], ast.expr | None] = lambda node: None,
+        is_nested: bool = False,
     ) -> None:
+        self.is_nested = is_nested
         self.calls, self.program, self.derive = calls, calls.program, derive
         #: The expressions that may be the object, in the order found.
         self.holders: dict[ast.expr, None] = {}
@@ -70,12 +77,12 @@ class Flow:
     def _stored(self, target: ast.AST, keys: Keys) -> Iterator[_Step]:
         if isinstance(target, ast.Name | ast.arg):
             yield from ((node, keys) for node in self.program.references(target))
-        elif isinstance(target, ast.Tuple | ast.List) and keys:
+        elif isinstance(target, ast.Tuple | ast.List) and (keys or self.is_nested):
             starred = any(isinstance(item, ast.Starred) for item in target.elts)
             for index, item in enumerate(target.elts):
                 if isinstance(item, ast.Starred):
                     yield item.value, (None, *keys[1:])
-                elif starred or keys[0] in (None, index):
+                elif starred or not keys or keys[0] in (None, index):
                     yield item, keys[1:]
         elif isinstance(target, ast.Attribute):
             yield from self._field(target, keys)
@@ -95,11 +102,13 @@ class Flow:
         nodes = program.attributes(store.attr)
         # With one assignment in the whole program, the name alone says which attribute it is.
         is_unique = list(filter(is_store, nodes)) == [store]
+        made = set(self.calls.origins.of(store.value))
         owners = [kin for cls in self._classes(store.value) for kin in program.family(cls)]
         for node in filter(is_load, nodes):
             classes = self._classes(node.value)
             if not (owners and classes) or any(cls in owners for cls in classes):
-                self._guessing = not ((owners and classes) or is_unique)
+                is_same = made == set(self.calls.origins.of(node.value)) and made
+                self._guessing = not ((owners and classes) or is_unique or is_same)
                 yield node, keys
 
     def _classes(self, owner: ast.expr) -> list[ast.ClassDef]:
@@ -117,10 +126,12 @@ class Flow:
         elif isinstance(parent, ast.AnnAssign | ast.NamedExpr | ast.AugAssign):
             yield parent.target, keys
         elif isinstance(parent, ast.For | ast.comprehension):
-            if keys and node is parent.iter:
+            if (keys or self.is_nested) and node is parent.iter:
                 yield parent.target, keys[1:]
         elif isinstance(parent, ast.Return):
             yield from self._returned(node, keys)
+        elif isinstance(parent, ast.Yield):
+            yield from self._returned(node, (None, *keys))
         elif isinstance(parent, ast.expr) and not isinstance(parent, _INSPECTIONS):
             yield from self._operand(node, parent, keys)
         elif not isinstance(parent, (*_INSPECTIONS, ast.While)):
@@ -156,21 +167,32 @@ class Flow:
 
     def _passed(self, node: ast.expr, call: ast.Call, keys: Keys) -> Iterator[_Step]:
         name, parent = last_name(call), self.program.parent(node)
-        is_builtin = self.program.qualified(call.func).startswith("builtins.")
-        if targets := self.calls.targets(call):
+        library = self.program.qualified(call.func)
+        is_builtin = library.startswith("builtins.")
+        targets = self.calls.targets(call)
+        if library == PARTIAL and call.args:
+            targets = [f for f in self.calls.origins.of(call.args[0]) if isinstance(f, Function)]
+        if library == "typing.cast":
+            yield call, keys
+        elif targets:
             self._guessing = self.calls.is_guess(call)
             for function in targets:
                 bound = self.calls.bind(call, function)
                 yield from ((parameter, keys) for parameter in bound if bound[parameter] is node)
-                if node not in bound.values():
+                if node not in bound.values() or self._guessing:
                     self.exits.append(node)
-        elif name == "append" and isinstance(call.func, ast.Attribute):
-            yield from self._put(call.func.value, (None, *keys))
+        elif name in ("append", "extend") and isinstance(call.func, ast.Attribute):
+            yield from self._put(call.func.value, (None, *keys[name == "extend" :]))
         elif is_builtin and name == "dict" and isinstance(parent, ast.keyword):
             yield call, (parent.arg, *keys) if parent.arg else keys
         elif is_builtin and keys and name in ("list", "tuple", "reversed", "iter"):
             yield call, (None, *keys[1:])
-        elif is_builtin and keys and name in ("zip", "enumerate") and node in call.args:
+        elif (
+            is_builtin
+            and (keys or self.is_nested)
+            and name in ("zip", "enumerate")
+            and node in call.args
+        ):
             yield call, (None, call.args.index(node) + (name == "enumerate"), *keys[1:])
         else:
             self.exits.append(node)
@@ -178,6 +200,11 @@ class Flow:
     def _returned(self, node: ast.expr, keys: Keys) -> Iterator[_Step]:
         function = self.program.routine(node)
         assert isinstance(function, Function)
+        if is_property(function):
+            for read in self.program.attributes(function.name):
+                if function in self.calls.may_run(read):
+                    yield read, keys
+            return
         callers = self.calls.callers(function)
         if not callers or self.calls.escapes(function):
             self.exits.append(node)

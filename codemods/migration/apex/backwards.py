@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from codemods.migration.apex.setups import items, named_arguments
 from codemods.migration.apex.uses import member_of_amp
-from codemods.migration.obstacle import Obstacle
 from codemods.program.program import Program
 from codemods.program.syntax import calls, is_constant, is_pure, last_name, parts, receiver, same
+from codemods.training.obstacle import Obstacle
 
 _PARAMETERS = "loss optimizers loss_id model delay_unscale delay_overflow_check".split()
 

@@ -7,9 +7,9 @@ import ast
 from codemods.edits import Code, Replace
 from codemods.migration.apex.uses import Use
 from codemods.migration.native.spelling import Spelling
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.syntax import arguments, is_constant, last_name
+from codemods.training.obstacle import Obstacle
 
 CHECKPOINTS = ("state_dict", "load_state_dict")
 CASTS = ("disable_casts", "float_function", "half_function", "register_half_function")

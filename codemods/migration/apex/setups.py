@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from codemods.edits import Code, Replace
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import is_constant, is_pure, parts, same
+from codemods.training.obstacle import Obstacle
 
 _PARAMETERS = """models optimizers enabled opt_level cast_model_type patch_torch_functions
 keep_batchnorm_fp32 master_weights loss_scale cast_model_outputs num_losses verbosity

@@ -8,10 +8,10 @@ import re
 from codemods.edits import Unwrap
 from codemods.migration.apex import guards
 from codemods.migration.apex.uses import AmpFile
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.scopes import Try, bound_name
 from codemods.program.syntax import is_constant, is_pure, last_name
+from codemods.training.obstacle import Obstacle
 
 
 def known_answers(file: AmpFile) -> dict[ast.expr, bool]:

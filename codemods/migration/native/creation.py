@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from codemods.migration.native.enabled import Term, terms_of_test
 from codemods.migration.native.wiring import Origin, Wiring
-from codemods.migration.obstacle import Obstacle
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function, Try
 from codemods.program.syntax import calls_under, flatten, is_pure, is_store, last_name, position
+from codemods.training.obstacle import Obstacle
 
 _OFF = (Term(ast.Constant(False)),)
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from codemods.edits import Append, Edit, Insert
 from codemods.migration.native.enabled import Term, in_caller, terms_of_setup, terms_of_test
-from codemods.migration.obstacle import Obstacle
 from codemods.migration.switch import Switch, conditions
 from codemods.migration.training import Unit
 from codemods.program.calls import Calls
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_pure
+from codemods.training.obstacle import Obstacle
 
 
 @dataclass(frozen=True)

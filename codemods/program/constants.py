@@ -1,0 +1,43 @@
+"""The value of a number that the code spells out."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+
+from codemods.program.calls import Calls
+from codemods.program.program import Program
+
+_OPERATORS: dict[type[ast.operator], Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+}
+_MAX_DEPTH = 8
+
+
+def number(program: Program, node: ast.AST, depth: int = 0) -> float | None:
+    """The finite value of a literal, of ``-2 ** 32 + 1``, or of a name with one such value."""
+
+    def inner(part: ast.AST) -> float | None:
+        return number(program, part, depth + 1) if depth < _MAX_DEPTH else None
+
+    match node:
+        case ast.Constant(int() | float() as value) if abs(value) < 1e300:
+            return float(value)
+        case ast.UnaryOp(ast.USub(), operand):
+            return None if (size := inner(operand)) is None else -size
+        case ast.Call(ast.Name("float"), [operand]):
+            return inner(operand)
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            first, second = inner(left), inner(right)
+            if first is None or second is None:
+                return None
+            is_huge = isinstance(op, ast.Pow) and not (0 < first <= 10 and abs(second) < 300)
+            return None if is_huge else _OPERATORS[type(op)](first, second)
+        case ast.Name() | ast.Attribute():
+            sources = program.cached(Calls).sources(node)
+            return inner(sources[0]) if len(sources) == 1 and sources != [node] else None
+    return None

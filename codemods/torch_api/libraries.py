@@ -1,0 +1,78 @@
+"""The library code that is known to leave gradients, weights and optimizers alone.
+
+These names are the libraries' own. Any call that is neither here nor in the project is unknown.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+
+from codemods.torch_api import precision
+
+_PACKAGES = sys.stdlib_module_names | frozenset(
+    """PIL amp_shim apex cv2 imageio loguru matplotlib numpy pandas progressbar scipy seqeval
+    skimage sklearn tensorboardX tensorboard_logger termcolor torch torchvision tqdm visdom
+    yaml""".split()
+)
+#: These run whatever they are given, or whatever a string names.
+_RUN_ANYTHING = re.compile(
+    r"builtins\.(?:eval|exec|getattr|setattr|map)|(?:concurrent|functools|importlib|multiprocessing"
+    r"|operator|threading|torch\.multiprocessing|torch\.hub)\..*"
+)
+_CLIPS = re.compile(r"(?:torch|apex|amp_shim)\..*\.clip_grad\w*")
+#: These keep, schedule or save an optimizer or a model, and never step or run it.
+_KEEPERS = re.compile(
+    r"""(?x)
+    builtins\.(?:hasattr|id|isinstance|len|print|repr|str|type) | logging\..* | pickle\.dumps?
+    | torch\.(?:save|optim\.lr_scheduler\..*|optim\.swa_utils\.SWALR)
+    | (?:pytorch_)?transformers\.(?:optimization\.)?(?:get_\w*schedule\w*|\w+Schedule)
+    | timm\.scheduler\..* | timm\.(?:utils|models)\.(?:\w+\.)?(?:CheckpointSaver|resume_checkpoint)
+    | warmup_scheduler\..* | pytorch_warmup\..* | torchcontrib\.optim\.lr_scheduler\..*
+    | ignite\..*\.(?:\w*Checkpoint|\w+Scheduler|PiecewiseLinear|OptimizerParamsHandler)
+    | (?:fvcore|detectron2)\..*Checkpointer | wandb\.log
+    """
+)
+
+OPTIMIZER_METHODS = frozenset("add_param_group get_lr load_state_dict state_dict zero_grad".split())
+#: Methods that hand out a module's parameters, or the modules that hold them.
+PARAMETER_METHODS = frozenset(
+    "children modules named_children named_modules named_parameters parameters".split()
+)
+#: Methods of a module that do not run it.
+MODULE_METHODS = PARAMETER_METHODS | frozenset(
+    """apply buffers cpu cuda double eval float get_input_embeddings half load_state_dict
+    named_buffers no_sync register_buffer register_forward_hook register_forward_pre_hook
+    requires_grad_ resize_token_embeddings save_pretrained share_memory state_dict tie_weights to
+    train zero_grad""".split()
+)
+#: Methods of tensors and of Python's own types. Words that other libraries use for work on
+#: gradients, such as ``step``, ``update``, ``clip`` and ``log``, are left out.
+HARMLESS_METHODS = (
+    (OPTIMIZER_METHODS | MODULE_METHODS | precision.RESHAPES | precision.NEVER_HALF)
+    | precision.LOWERED
+    | frozenset(
+        """abs add_ append astype clamp clamp_ copy_ div div_ endswith exp extend fill_ format get
+        get_last_lr items join log_softmax lower masked_fill masked_fill_ max mean min mul mul_
+        new_full new_ones new_tensor new_zeros pop pow round scatter_ set_epoch sigmoid sign softmax
+        sort sqrt startswith strip sum topk type type_as values zero_""".split()
+    )
+) - {"apply"}
+
+
+def is_clip(name: str) -> bool:
+    return bool(_CLIPS.fullmatch(name))
+
+
+def only_keeps(name: str) -> bool:
+    return bool(_KEEPERS.fullmatch(name))
+
+
+def is_known(name: str) -> bool:
+    """Whether we know what a library function, or a method of what it returns, does."""
+    is_listed = name.partition(".")[0] in _PACKAGES and not _RUN_ANYTHING.fullmatch(name)
+    return is_listed or only_keeps(name)
+
+
+def is_class(name: str) -> bool:
+    return name.rpartition(".")[2][:1].isupper()

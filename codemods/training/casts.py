@@ -1,0 +1,293 @@
+"""Find the statements that need autocast.
+
+apex cast the whole process. Autocast goes around each statement that runs a module, around each
+product in the training loop, and around all that a float16 result flows into. The statements are
+those of the *drivers*: the routines that set up, run backward or step, and their callers. A call of
+any other function is cast as a whole.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+
+from codemods.program.calls import Code
+from codemods.program.liveness import live_functions
+from codemods.program.program import Routine, closure
+from codemods.program.scopes import Function
+from codemods.program.syntax import (
+    arguments,
+    blocks,
+    expressions,
+    flatten,
+    is_pure,
+    parts,
+    position,
+)
+from codemods.training.activity import Activity
+from codemods.training.amp_runs import AmpRuns
+from codemods.training.half_values import HalfValues, halved_by_hand
+from codemods.training.loop import Backward
+from codemods.training.obstacle import Obstacle
+from codemods.training.operations import Operations
+
+
+class Casts:
+    """If ``training_only``, evaluation stays in float32."""
+
+    def __init__(
+        self,
+        ops: Operations,
+        runs: AmpRuns,
+        backwards: Sequence[Backward],
+        training_only: bool = False,
+    ) -> None:
+        self.ops, self.runs, self.calls, self.program = ops, runs, ops.calls, ops.program
+        self.backwards, self.training_only = backwards, training_only
+        steps = [step for optimizer in ops.effects.optimizers for step in optimizer.steps]
+        self.events = {*(s.call for s in runs.setups), *(b.call for b in backwards), *steps}
+        self._training = self.calls.above(backward.call for backward in backwards)
+        self.drivers = dict.fromkeys(self.calls.above(sorted(self.events, key=position)))
+        self.live = live_functions(self.program, self.drivers)
+        alive = {*self.live, *self.drivers}
+        self.half_inputs = [
+            node
+            for node in halved_by_hand(ops)
+            if self.program.routine(node) in alive and not runs.is_off(node)
+        ]
+        self._below = cache(self._list_below)
+        #: Each statement that needs autocast, with the expressions that are the reason.
+        self.marks: dict[ast.stmt, list[ast.expr]] = {}
+        #: The operands of operations that no statement of a driver leads to.
+        self.uncovered: list[ast.expr] = []
+        self.half = HalfValues(ops, self.half_inputs)
+        self._mark()
+        while more := self._more_drivers():
+            self.drivers |= dict.fromkeys(more)
+            self._mark()
+        self._check_losses()
+
+    # What is cast
+
+    @cached_property
+    def forwards(self) -> list[Code]:
+        """All code that a module may run, since a container of modules hides its calls."""
+        methods = [f for f in self.live if f.name == "forward" and self.program.class_of(f)]
+        return closure(methods, self.calls.callees)
+
+    def code_under_autocast(self) -> list[ast.expr]:
+        """Every expression that may run under one of the new blocks."""
+        own = [node for statement in self.marks for node in self.cast_parts(statement)]
+        called = dict.fromkeys([*self.calls.below(own), *self.forwards])
+        inner = (node for code in called for node in self.calls.body(code))
+        return [node for node in dict.fromkeys([*own, *inner]) if not self.runs.is_off(node)]
+
+    def cast_parts(self, statement: ast.stmt) -> Sequence[ast.expr]:
+        if hoisted := self.hoisted(statement):
+            return [node for value in hoisted for node in parts(value)]
+        return expressions(statement)
+
+    def interruption(self, statement: ast.stmt) -> ast.expr | None:
+        """What must not happen under autocast, which would cast it or outlive the block."""
+        for backward in self.backwards:
+            if statement is backward.statement:
+                return backward.call
+        pauses = (n for n in expressions(statement) if isinstance(n, ast.Yield | ast.YieldFrom))
+        return next(pauses, None) or next(filter(self._is_event, expressions(statement)), None)
+
+    def _is_event(self, node: ast.expr) -> bool:
+        if not isinstance(node, ast.Call):
+            return False
+        is_plain = any(node is backward.plain for backward in self.backwards)
+        return (
+            is_plain
+            or node in self.events
+            or any(code in self.drivers for code in self.calls.targets(node))
+        )
+
+    def hoisted(self, statement: ast.stmt) -> list[ast.expr]:
+        """The arguments that are computed under autocast ahead of a statement that cannot be."""
+        blocker = self.interruption(statement)
+        if blocker is None:
+            return []
+        values = [b.loss for b in self.backwards if b.statement is statement]
+        if not values and getattr(statement, "value", None) is blocker:
+            given = (
+                arguments(blocker)
+                if isinstance(blocker, ast.Call)
+                else [getattr(blocker, "value", None)]
+            )
+            values = [value for value in given if value and not isinstance(value, ast.Starred)]
+        reasons = self.marks[statement]
+        found = [v for v in values if any(self.program.contains(v, node) for node in reasons)]
+        is_complete = all(any(self.program.contains(v, n) for v in found) for n in reasons)
+        is_safe = all(value in found or is_pure(value) for value in values) and not any(
+            self._is_event(node) for value in found for node in parts(value)
+        )
+        if not (is_complete and is_safe):
+            raise Obstacle(
+                blocker,
+                "this statement runs a forward pass and also computes or applies gradients, "
+                "and only the first may be under autocast",
+                "split it in two",
+            )
+        return found
+
+    # Marking
+
+    def _mark(self) -> None:
+        self.activity = Activity(self.runs, self.drivers)
+        self.marks.clear()
+        self._candidates = {
+            statement: [node for node in expressions(statement) if self._runs_here(node)]
+            for routine in self.drivers
+            for statement in flatten(routine.body)
+            if self.activity.may_be_on(statement)
+        }
+        for statement, nodes in self._candidates.items():
+            is_training = self._is_in_iteration(statement)
+            if self.training_only and not (is_training and self._precedes_backward(statement)):
+                continue
+            test = self.ops.may_lower if is_training or self.half_inputs else self.ops.runs_module
+            if reasons := [node for node in nodes if self.calls.find(node, test)]:
+                self.marks[statement] = reasons
+        size = -1
+        while size != (size := len(self.half.flow.holders) + len(self.marks)):
+            self.half.add(filter(self.ops.may_lower, self.code_under_autocast()))
+            self._mark_consumers()
+
+    def _runs_here(self, node: ast.expr) -> bool:
+        """Whether it computes when its statement runs, other than by entering a driver."""
+        program = self.program
+        functions = (outer for outer in program.ancestors(node) if isinstance(outer, ast.Lambda))
+        if any(not program.call_around(function) for function in functions):
+            return False
+        if isinstance(node, ast.Name) or (
+            isinstance(node, ast.Attribute) and program.resolve(node)
+        ):
+            return False
+        is_ours = isinstance(node, ast.Call) and self.calls.library(node).startswith(
+            ("apex.amp.", "amp_shim.")
+        )
+        return not (is_ours or self.runs.is_off(node) or self.calls.find(node, self._is_event))
+
+    def _is_in_iteration(self, statement: ast.stmt) -> bool:
+        routine = self.program.routine(statement)
+        if routine not in self._training:
+            return False
+        return bool(self.program.loops(statement)) or not all(
+            map(self.program.loops, self._ways_to_backward(routine))
+        )
+
+    def _precedes_backward(self, statement: ast.stmt) -> bool:
+        ways = self._ways_to_backward(self.program.routine(statement))
+        return any(
+            position(statement) <= position(way)
+            and set(self.program.loops(way)[:1]) <= set(self.program.loops(statement))
+            for way in ways
+        )
+
+    def _ways_to_backward(self, routine: Routine) -> Iterator[ast.expr]:
+        for node in self.calls.body(routine):
+            is_backward = any(node is backward.call for backward in self.backwards)
+            targets = self.calls.targets(node) if isinstance(node, ast.Call) else ()
+            if is_backward or any(function in self._training for function in targets):
+                yield node
+
+    def _mark_consumers(self) -> None:
+        program = self.program
+        inside = set(self.forwards)
+        self.uncovered = []
+        for node, use in self.half.uses():
+            routine, statement = program.routine(use), program.statement(use)
+            if not self.half.needs_autocast(use) or self.runs.is_off(use):
+                continue
+            if routine in self.drivers:
+                leading = [(statement, use)] if use in self._candidates.get(statement, ()) else []
+            else:
+                leading = [
+                    (caller, call)
+                    for caller, nodes in self._candidates.items()
+                    for call in nodes
+                    if routine in self._below(call)
+                ]
+                if not leading and routine not in inside and routine in self.live:
+                    self.uncovered.append(node)
+            for caller, reason in (
+                leading if routine not in inside or routine in self.drivers else ()
+            ):
+                if reason not in self.marks.setdefault(caller, []):
+                    self.marks[caller].append(reason)
+
+    def _list_below(self, node: ast.expr) -> frozenset[Code]:
+        return frozenset(self.calls.below([node]))
+
+    def _more_drivers(self) -> list[Routine]:
+        """The functions that run a model where no block around a call would reach."""
+        program, ops = self.program, self.ops
+        found: list[Routine] = []
+        for statement, reasons in self.marks.items():
+            is_header = any(map(self.interruption, flatten([statement]))) and blocks(statement)
+            for call in (node for node in reasons if isinstance(node, ast.Call)):
+                targets = [] if ops.models.callee(call) else self.calls.targets(call)
+                found += [f for f in targets if is_header or self._is_generator(f)]
+        if not self.training_only:
+            covered = {*self.forwards}.union(
+                *(self._below(n) for r in self.marks.values() for n in r)
+            )
+            for holder in ops.models.flow.holders:
+                routine = program.routine(holder)
+                is_new = routine not in covered and routine not in self.drivers
+                if (
+                    is_new
+                    and routine in self.live
+                    and any(map(ops.runs_model, self.calls.body(routine)))
+                ):
+                    found += self._callbacks_above(routine)
+        return [routine for routine in dict.fromkeys(found) if routine not in self.drivers]
+
+    def _callbacks_above(self, routine: Routine) -> Iterable[Routine]:
+        """Those of its callers that the drivers never call, so that only unseen code does."""
+        return (
+            caller
+            for caller in self.calls.above(routine.body[:1])
+            if isinstance(caller, Function)
+            and (self.calls.escapes(caller) or not self.calls.callers(caller))
+        )
+
+    def _is_generator(self, function: Function) -> bool:
+        return any(isinstance(n, ast.Yield | ast.YieldFrom) for n in self.calls.body(function))
+
+    def _check_losses(self) -> None:
+        for backward in self.backwards:
+            above = self.calls.above([backward.call])
+            if not any(self.program.routine(statement) in above for statement in self.marks):
+                raise Obstacle(
+                    backward.statement,
+                    "the forward pass behind this loss cannot be found",
+                    "compute the loss in this function or in its caller",
+                )
+
+    def is_evaluation(self, statement: ast.stmt) -> bool:
+        """Whether training stays the same if a statement runs in float32."""
+        if self.half_inputs or self._is_in_iteration(statement):
+            return False
+        # It must not be handed float16 values from the training loop.
+        elsewhere = HalfValues(
+            self.ops,
+            (
+                node
+                for other, reasons in self.marks.items()
+                if self._is_in_iteration(other)
+                for node in reasons
+            ),
+        )
+        nodes = [
+            n for code in self.calls.below(self.marks[statement]) for n in self.calls.body(code)
+        ]
+        inside = {node for code in self.forwards for node in self.calls.body(code)}
+        reached = {*nodes, *expressions(statement)} - inside
+        return not any(
+            use in reached and elsewhere.needs_autocast(use) for _, use in elsewhere.uses()
+        )

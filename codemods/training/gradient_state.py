@@ -1,0 +1,250 @@
+"""Walk the program, knowing only what state one optimizer's gradients are in.
+
+apex unscaled after every backward pass, and let anything happen between that and the step.
+GradScaler allows one order: backward passes, at most one ``unscale_``, the step, ``update``. This
+walk finds each place at which some path leaves that order.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+from enum import Enum, auto
+from typing import TypeAlias
+
+from codemods.program.conditions import branches
+from codemods.program.syntax import Loop, last_name, receiver
+from codemods.torch_api import libraries
+from codemods.training.amp_runs import AmpRuns
+from codemods.training.effects import Effects
+from codemods.training.loop import Optimizer
+from codemods.training.parameters import holds_only
+from codemods.training.program_walk import ProgramWalk
+
+
+class Grads(Enum):
+    #: Mixed precision has not been set up yet.
+    UNSET = auto()
+    NONE = auto()
+    #: Scaled, by a backward pass of this very iteration.
+    FRESH = auto()
+    #: Scaled, and carried over from an earlier iteration.
+    CARRIED = auto()
+    #: Scaled, and left over when the loop ended.
+    LEFTOVER = auto()
+    UNSCALED = auto()
+    #: Used by a step, and not cleared since.
+    STEPPED = auto()
+    #: From a backward pass that was not scaled, or was scaled for another optimizer.
+    OTHER = auto()
+
+
+class Conflict(Enum):
+    """What the usual order of GradScaler's calls cannot do as apex did."""
+
+    READ = "gradients may be read here between two backward passes"
+    NO_STEP = "this backward pass may follow one whose step was left out"
+    DISCARDED = "gradients are cleared here before a step has used them"
+    STALE = "the gradients of the last step may still be there at this backward pass"
+    MIXED = "gradients from another backward pass may be added to those of this one"
+    NO_BACKWARD = "this step may come with no gradients"
+    SEVERAL = "this backward pass serves several optimizers"
+
+
+States: TypeAlias = frozenset[Grads]
+SCALED: States = frozenset({Grads.FRESH, Grads.CARRIED, Grads.LEFTOVER})
+_PENDING = SCALED | {Grads.UNSCALED}
+_CLEAN: States = frozenset({Grads.NONE})
+
+
+class GradientWalk(ProgramWalk[Grads]):
+    """``unscales`` are the statements that get an ``unscale_`` before them."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        effects: Effects,
+        runs: AmpRuns,
+        unscales: Collection[ast.stmt] = (),
+    ) -> None:
+        self.optimizer, self.effects, self.runs, self.unscales = optimizer, effects, runs, unscales
+        self._own = {backward.call for backward in optimizer.backwards}
+        self._scaled = {b.call for other in effects.optimizers for b in other.backwards}
+        self._steps = {step for other in effects.optimizers for step in other.steps}
+        self._setups = {setup.call for setup in optimizer.setups}
+        super().__init__(runs.calls, runs.calls.above([*self._setups, *self._steps, *self._scaled]))
+        self.conflicts: dict[Conflict, ast.AST] = {}
+        #: What may read gradients while they are scaled, with the states that it meets.
+        self.reads: dict[ast.expr, States] = {}
+        self.at_step: dict[ast.Call, States] = {}
+        #: Where what the last iterations of a loop added up is thrown away.
+        self.dropped_leftovers: list[ast.expr] = []
+        self._walk_program()
+
+    def _walk_program(self) -> None:
+        for routine in self.routines:
+            if isinstance(routine, ast.Module):
+                self.call(routine, frozenset({Grads.UNSET}))
+        # Code that we cannot see may call these any number of times, in any order.
+        setting_up = self.calls.above(self._setups)
+        states, previous = _CLEAN, None
+        while states != previous:
+            previous = states
+            for routine in self.callbacks():
+                if routine in setting_up:
+                    after = self.call(routine, frozenset({Grads.UNSET})) or states
+                    states |= _changed(after, {Grads.UNSET, *SCALED}, Grads.NONE)
+                else:
+                    after = self.call(routine, states) or states
+                    states |= _changed(after, {Grads.FRESH}, Grads.CARRIED)
+
+    def assume(self, test: ast.expr, holds: bool, state: States) -> States | None:
+        return None if self.runs.truth(test) == (not holds) else state
+
+    def next_iteration(self, loop: Loop, state: States) -> States:
+        is_outer = self._steps_in(loop)
+        return _changed(state, {Grads.FRESH}, Grads.CARRIED) if is_outer else state
+
+    def after_loop(self, loop: Loop, state: States) -> States:
+        return _changed(state, SCALED, Grads.LEFTOVER) if self._steps_in(loop) else state
+
+    def _steps_in(self, loop: Loop) -> bool:
+        stepping = self.calls.above(self.optimizer.steps)
+        return any(
+            node in self.optimizer.steps or any(f in stepping for f in self.entered(node))
+            for node in ast.walk(loop)
+            if isinstance(node, ast.Call) and self.program.routine(node) in stepping
+        )
+
+    def evaluate(self, statement: ast.stmt, state: States) -> States | None:
+        if statement in self.unscales:
+            if not state <= SCALED:
+                self.conflicts.setdefault(Conflict.NO_BACKWARD, statement)
+            state = frozenset({Grads.UNSCALED})
+        return super().evaluate(statement, state)
+
+    def expression(self, node: ast.expr, states: States) -> States:
+        if node in self._setups:
+            return _changed(states, {Grads.UNSET, Grads.STEPPED, *SCALED}, Grads.NONE)
+        if states == {Grads.UNSET} or self.runs.is_off(node):
+            return states
+        if isinstance(node, ast.Call) and node in self._own:
+            return self._backward(node, states)
+        if isinstance(node, ast.Call) and node in self.optimizer.steps:
+            return self._step(node, states)
+        if node in self._steps:
+            return states
+        if node in self._scaled or self._may_add_gradients(node, states):
+            if states & _PENDING:
+                self.conflicts.setdefault(Conflict.MIXED, node)
+            states |= _changed(states, {Grads.NONE, Grads.STEPPED}, Grads.OTHER)
+        if states & SCALED and self._may_read(node):
+            self.reads[node] = self.reads.get(node, frozenset()) | states
+        return self._cleared(node, states)
+
+    def _backward(self, node: ast.Call, states: States) -> States:
+        for state, conflict in (
+            (Grads.UNSCALED, Conflict.NO_STEP),
+            (Grads.STEPPED, Conflict.STALE),
+            (Grads.OTHER, Conflict.MIXED),
+        ):
+            if state in states:
+                self.conflicts.setdefault(conflict, node)
+        return frozenset({Grads.FRESH})
+
+    def _step(self, node: ast.Call, states: States) -> States:
+        self.at_step[node] = self.at_step.get(node, frozenset()) | states
+        # A step that raises has unscaled the gradients, and `update` is not reached.
+        self.jump(ast.Raise, _changed(states, SCALED, Grads.UNSCALED))
+        return _changed(states, {*_PENDING, Grads.OTHER}, Grads.STEPPED)
+
+    def _may_read(self, node: ast.expr) -> bool:
+        find, effects = self.calls.find, self.effects
+        if isinstance(node, ast.Yield | ast.YieldFrom):
+            return True  # Whoever runs the generator has the gradients now.
+        return bool(find(node, effects.uses_gradients) or find(node, effects.reaches_parameters))
+
+    def _may_add_gradients(self, node: ast.expr, states: States) -> bool:
+        find = self.calls.find
+        if find(node, self._is_plain_backward):
+            return True
+        if states & _PENDING:
+            return False  # What follows also counts as a read, which needs them unscaled first.
+        is_repeated = self.program.loops(node) or self.program.routine(node) not in (
+            self.calls.above(self._setups)
+        )
+        return bool(find(node, self.effects.sets_gradients)) or (
+            bool(is_repeated) and bool(find(node, self._may_run_backward))
+        )
+
+    def _is_plain_backward(self, node: ast.expr) -> bool:
+        if not isinstance(node, ast.Call) or last_name(node) != "backward":
+            return False
+        return node not in self._scaled and not self.runs.is_off(node) and not self.entered(node)
+
+    def _may_run_backward(self, node: ast.expr) -> bool:
+        """A library's adversarial attack, say, may leave gradients on the model."""
+        if not (
+            isinstance(node, ast.Call) and node.args and self.effects.is_given_parameters(node)
+        ):
+            return False
+        return not (
+            libraries.is_class(self.calls.library(node)) or self.effects.is_without_grad(node)
+        )
+
+    def _cleared(self, node: ast.expr, states: States) -> States:
+        if not self.calls.find(node, self._may_clear):
+            return states
+        if states & {Grads.FRESH, Grads.CARRIED}:
+            self.conflicts.setdefault(Conflict.DISCARDED, node)
+        if Grads.LEFTOVER in states and node not in self.dropped_leftovers:
+            self.dropped_leftovers.append(node)
+        if self._clears_all(node) or self._always_clears(node):
+            return _changed(states, {*SCALED, Grads.STEPPED, Grads.OTHER}, Grads.NONE)
+        return states | _changed(states, SCALED, Grads.NONE)
+
+    def _may_clear(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Attribute) and self.effects.clears(node):
+            return self.effects.may_hold_parameters(node.value)
+        if not (isinstance(node, ast.Call) and last_name(node) == "zero_grad"):
+            return False
+        others = (o for o in self.effects.optimizers if o is not self.optimizer)
+        return not any(receiver(node) in other.holders for other in others)
+
+    def _clears_all(self, node: ast.expr) -> bool:
+        owner = receiver(node) if isinstance(node, ast.Call) else None
+        if owner is None or last_name(node) != "zero_grad":
+            return False
+        models = self.effects.models
+        return owner in self.optimizer.holders or all(
+            holds_only(given, owner, models) for given in self.optimizer.given
+        )
+
+    def _always_clears(self, node: ast.expr) -> bool:
+        """Whether it is ``p.grad = None`` for all parameters, or calls a helper that clears."""
+        program, models = self.program, self.effects.models
+        if isinstance(node, ast.Attribute):
+            loop = next(iter(program.loops(node)), None)
+            listed = loop.iter if isinstance(loop, ast.For) else None
+            owner = receiver(listed) if isinstance(listed, ast.Call) else None
+            is_plain = all(
+                "grad" in ast.unparse(b.test)
+                for b, _ in branches(program, node)
+                if loop and program.contains(loop, b)
+            )
+            return (
+                is_plain
+                and last_name(listed) == "parameters"
+                and owner is not None
+                and all(holds_only(given, owner, models) for given in self.optimizer.given)
+            )
+        targets = self.calls.targets(node) if isinstance(node, ast.Call) else []
+        return bool(targets) and all(
+            any(isinstance(s, ast.Expr) and self._clears_all(s.value) for s in function.body)
+            and not any(isinstance(inner, ast.Return) for inner in ast.walk(function))
+            for function in targets
+        )
+
+
+def _changed(states: States, old: Collection[Grads], new: Grads) -> States:
+    return frozenset(new if state in old else state for state in states)

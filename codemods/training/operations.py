@@ -1,0 +1,70 @@
+"""Which torch operation an expression is, and whether autocast bears on it."""
+
+from __future__ import annotations
+
+import ast
+from functools import cache
+
+from codemods.program.syntax import arguments, last_name, receiver
+from codemods.torch_api import libraries, precision
+from codemods.training.effects import Effects
+from codemods.training.models import Callee
+
+_OPERATORS = {ast.MatMult: "matmul", ast.Pow: "pow"}
+
+
+class Operations:
+    def __init__(self, effects: Effects) -> None:
+        self.effects, self.models = effects, effects.models
+        self.calls, self.program = effects.calls, effects.program
+        self.name = cache(self._name)
+
+    def _name(self, node: ast.AST | None) -> str:
+        """The torch function, or the method of what may be a tensor. Empty for anything else."""
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS.get(type(node.op), "")
+        if not isinstance(node, ast.Call) or self.models.callee(node):
+            return ""
+        for callee in self.calls.outside(node):
+            if isinstance(callee, str) and callee.startswith("torch."):
+                return callee.rpartition(".")[2]
+            if callee is node.func and isinstance(callee, ast.Attribute):
+                return callee.attr
+        return ""
+
+    def operands(self, node: ast.expr) -> list[ast.expr]:
+        if isinstance(node, ast.BinOp):
+            return [node.left, node.right]
+        if not isinstance(node, ast.Call):
+            return []
+        owner = None if self.calls.library(node) else receiver(node)
+        return [*filter(None, [owner]), *arguments(node)]
+
+    def runs_model(self, node: ast.expr) -> bool:
+        return self.models.callee(node) in (Callee.MODEL, Callee.PART) or self._lends_model(node)
+
+    def runs_module(self, node: ast.expr) -> bool:
+        return self.runs_model(node) or self.models.callee(node) is Callee.MODULE
+
+    def _lends_model(self, node: ast.expr) -> bool:
+        """Whether unknown code computes something with a model that it is given."""
+        if not (
+            isinstance(node, ast.Call) and self.is_used(node) and self.effects.is_unknown(node)
+        ):
+            return False
+        is_given = any(value in self.models for value in arguments(node))
+        return is_given and not libraries.is_class(last_name(node))
+
+    def may_lower(self, node: ast.expr) -> bool:
+        """Whether apex may have run it, or something inside it, in float16."""
+        if self.name(node) in precision.LOWERED or self.runs_module(node):
+            return True
+        if not (isinstance(node, ast.Call) and arguments(node) and self.is_used(node)):
+            return False
+        is_method = receiver(node) is not None and not self.calls.library(node)
+        return self.models.callee(node) is Callee.VALUE or (
+            is_method and self.effects.is_given_parameters(node)
+        )
+
+    def is_used(self, node: ast.expr) -> bool:
+        return not isinstance(self.program.parent(node), ast.Expr)

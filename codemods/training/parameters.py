@@ -1,0 +1,124 @@
+"""Which parameters an optimizer holds."""
+
+from __future__ import annotations
+
+import ast
+
+from codemods.program.calls import Calls
+from codemods.program.origins import DISPLAYS, Added, Instance, Item, Origin
+from codemods.program.program import closure
+from codemods.program.syntax import argument, arguments, is_constant, last_name, receiver, same
+from codemods.torch_api import libraries
+from codemods.training.models import Models
+
+
+def parameters_of(optimizer: ast.expr, models: Models) -> list[Origin]:
+    """Where the parameters of an optimizer come from. A model stands for its own."""
+    calls, origins = models.calls, models.origins
+    found: list[Origin] = []
+    for made in _constructors(optimizer, calls):
+        if not isinstance(made, ast.Call):
+            return [made]
+        given = [value for value in arguments(made) if value in models]
+        values = given or [argument(made, "params", 0) or made]
+        found += [origin for value in values for origin in origins.of(value)] or [made]
+    for call in filter(
+        None, map(calls.program.call_of, calls.program.attributes("add_param_group"))
+    ):
+        found += (origin for value in arguments(call) for origin in origins.of(value))
+    reached = closure(found, lambda origin: _members(origin, calls) or ())
+    return [origin for origin in reached if _members(origin, calls) is None]
+
+
+def holds_only(optimizer: ast.expr, model: ast.expr, models: Models) -> bool:
+    """Whether all the parameters of an optimizer belong to one model."""
+    made = set(models.origins.of(model))
+
+    def belongs(origin: Origin) -> bool:
+        if not (isinstance(origin, ast.Call) and last_name(origin) in libraries.PARAMETER_METHODS):
+            return origin in made
+        owner = receiver(origin)
+        while isinstance(owner, ast.Attribute | ast.Subscript) and owner not in models:
+            owner = owner.value
+        return owner is not None and owner in models and made.issuperset(models.origins.of(owner))
+
+    found = parameters_of(optimizer, models)
+    # One factory may make several models, which then have the same origins.
+    alike = (node for node in models.given if not made.isdisjoint(models.origins.of(node)))
+    is_one_model = len({ast.unparse(node) for node in alike}) == 1
+    return is_one_model and bool(found) and all(map(belongs, found))
+
+
+def holds_exactly(optimizer: ast.expr, call: ast.expr, models: Models) -> bool:
+    """Whether ``call`` is ``model.parameters()``, and the optimizer holds just those.
+
+    If it held fewer, the rest would count towards a norm with gradients that are still scaled.
+    """
+    model = receiver(call) if isinstance(call, ast.Call) else None
+    if model is None or last_name(call) != "parameters" or not holds_only(optimizer, model, models):
+        return False
+    return all(
+        isinstance(made, ast.Call) and _lists_everything(argument(made, "params", 0), models)
+        for made in _constructors(optimizer, models.calls)
+    )
+
+
+def _constructors(optimizer: ast.expr, calls: Calls) -> list[Origin]:
+    made = (o for o in calls.origins.of(optimizer) if not isinstance(o, ast.Constant | Added))
+    return [origin.node if isinstance(origin, Instance) else origin for origin in made]
+
+
+def _members(origin: Origin, calls: Calls) -> list[Origin] | None:
+    """The parameters in a list, a group or a sum of lists. None if it is none of those."""
+    origins = calls.origins
+    match origin:
+        case ast.Dict():
+            return origins.items(origin, "params")
+        case ast.Call(keywords=keywords) if calls.library(origin) == "builtins.dict":
+            return [o for k in keywords if k.arg == "params" for o in origins.of(k.value)]
+        case ast.Call(args=values) if calls.library(origin) == "itertools.chain":
+            return [o for value in values for o in origins.of(value)]
+        case ast.BinOp(left, ast.Add(), right):
+            return [*origins.of(left), *origins.of(right)]
+        case ast.AugAssign(value=value) | Added(ast.Call(args=[*_, value])):
+            return origins.of(value)
+        case Added(ast.Subscript(slice=key) as target):
+            is_option = isinstance(key, ast.Constant) and key.value != "params"
+            return [] if is_option else origins.of(target)
+        case Item(node):
+            return [node]
+    return origins.items(origin) if isinstance(origin, DISPLAYS | ast.GeneratorExp) else None
+
+
+def _lists_everything(params: ast.expr | None, models: Models) -> bool:
+    """``model.parameters()``, or two groups that split ``named_parameters()`` by one test."""
+    program = models.program
+    if params is None or len(sources := models.calls.sources(params)) != 1:
+        return False
+    uses = (use for node in program.definitions(params) for use in program.references(node))
+    if any(not program.call_around(use) for use in uses):
+        return False  # The list may have been edited.
+    [source] = sources
+    if isinstance(source, ast.Call):
+        return last_name(source) == "parameters" and receiver(source) in models
+    groups = source.elts if isinstance(source, ast.List) else []
+    tests = [test for group in groups if (test := _selection(group, models))]
+    return len(groups) == len(tests) == 2 and any(
+        isinstance(a, ast.UnaryOp) and isinstance(a.op, ast.Not) and same(a.operand, b)
+        for a, b in (tests, tests[::-1])
+    )
+
+
+def _selection(group: ast.expr, models: Models) -> ast.expr | None:
+    """The test of ``{"params": [p for name, p in model.named_parameters() if test]}``."""
+    pairs = zip(group.keys, group.values, strict=True) if isinstance(group, ast.Dict) else ()
+    match next((value for key, value in pairs if is_constant(key, "params")), None):
+        case ast.ListComp(generators=[ast.comprehension(iter=listed, ifs=[test])]):
+            is_all = all(
+                isinstance(source, ast.Call)
+                and last_name(source) == "named_parameters"
+                and receiver(source) in models
+                for source in models.origins.of(listed)
+            )
+            return test if is_all else None
+    return None

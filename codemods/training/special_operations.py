@@ -1,0 +1,189 @@
+"""The operations that need more than a block of autocast to run as they did."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from codemods.program.constants import number
+from codemods.program.origins import Instance
+from codemods.program.program import methods
+from codemods.program.syntax import argument, is_store, last_name, receiver
+from codemods.torch_api import precision
+from codemods.training.casts import Casts
+from codemods.training.half_values import HalfValues
+from codemods.training.models import Callee
+from codemods.training.obstacle import Obstacle
+from codemods.training.operations import Operations
+
+_BACKWARD_HOOKS = ("register_hook", "register_backward_hook", "register_full_backward_hook")
+
+
+def refused_calls(nodes: Sequence[ast.expr], ops: Operations) -> Iterator[ast.Call]:
+    """Binary cross entropy on probabilities, which CUDA autocast refuses even in float32."""
+    calls, program = ops.calls, ops.program
+    if not (program.mentioning("BCELoss") or program.mentioning("binary_cross_entropy")):
+        return
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        is_forward = last_name(call) == "forward"
+        made = calls.origins.of((is_forward and receiver(call)) or call.func)
+        names = {calls.library(o) if isinstance(o, ast.Call) else o for o in made}
+        names.update(
+            b for o in made if isinstance(o, Instance) for b in program.library_bases(o.cls)
+        )
+        is_constructor = calls.library(call).endswith("BCELoss")
+        if not (is_constructor or precision.REFUSED.isdisjoint(names)):
+            yield call
+
+
+def unfound_losses(found: Sequence[ast.Call], casts: Casts) -> Iterator[ast.Call]:
+    """Each ``BCELoss`` that may be called, though none of the calls that were found is of it."""
+    program, origins = casts.program, casts.calls.origins
+    called = {origin for call in found for origin in origins.of(call.func)}
+    for made in filter(None, map(program.call_of, program.named("BCELoss"))):
+        is_live = program.routine(made) in {*casts.live, *casts.drivers}
+        if is_live and made not in called and program.call_around(made):
+            yield made
+
+
+def lowered_by_autocast(
+    nodes: Sequence[ast.expr], ops: Operations, registered: frozenset[str]
+) -> Iterator[ast.Call]:
+    """apex ran these in the type of their operands. One float16 operand shows that all were."""
+    for node in nodes:
+        is_function = isinstance(node, ast.Call) and ops.calls.library(node)
+        if is_function and ops.name(node) in precision.LOWERED_BY_AUTOCAST - registered:
+            assert isinstance(node, ast.Call)
+            if not any(is_surely_half(operand, ops) for operand in node.args):
+                yield node
+
+
+def is_surely_half(node: ast.expr, ops: Operations, depth: int = 0) -> bool:
+    """Whether it comes from a product or a linear layer, through nothing but reshapes."""
+    if depth > 8:
+        return False
+    if isinstance(node, ast.Subscript):
+        return is_surely_half(node.value, ops, depth + 1)
+    if isinstance(node, ast.Name):
+        value = reaching_value(node, ops)
+        return value is not None and is_surely_half(value, ops, depth + 1)
+    if isinstance(node, ast.Call) and ops.name(node) in precision.RESHAPES - {"to"}:
+        return any(is_surely_half(value, ops, depth + 1) for value in ops.operands(node)[:1])
+    if isinstance(node, ast.Call) and ops.models.callee(node):
+        made = ops.calls.origins.of(node.func)
+        layers = [ops.calls.library(o) if isinstance(o, ast.Call) else "" for o in made]
+        return bool(layers) and all(
+            name.startswith(("torch.nn.Linear", "torch.nn.Conv")) for name in layers
+        )
+    return ops.name(node) in precision.LOWERED
+
+
+def reaching_value(name: ast.Name, ops: Operations) -> ast.expr | None:
+    """What was last assigned to a variable, if that stands in the same block or one around it."""
+    program = ops.program
+    here = program.statement(name)
+    stores = [s for s in program.definitions(name) if program.routine(s) is program.routine(name)]
+    earlier = [s for s in stores if isinstance(s, ast.Name) and s.lineno < here.lineno]
+    if not earlier:
+        return None
+    statement = program.statement(earlier[-1])
+    dominates = any(program.contains(s, name) for s in program.block(statement))
+    if not dominates or program.loops(statement) != program.loops(here):
+        return None
+    if isinstance(statement, ast.Assign) and last_name(statement.value) in precision.RESHAPES:
+        return statement.value  # Also for each piece of a split.
+    return program.assigned(earlier[-1])
+
+
+def products_of_widened(nodes: Sequence[ast.expr], ops: Operations) -> Iterator[ast.expr]:
+    """Inside a model that apex cast as a whole, ``a.float() @ b.float()`` ran in float32."""
+    for node in nodes:
+        if ops.name(node) in precision.LOWERED and any(
+            _is_widened(operand, ops) for operand in ops.operands(node)
+        ):
+            yield node
+
+
+def _is_widened(node: ast.expr | None, ops: Operations, depth: int = 0) -> bool:
+    if node is None or depth > 8:
+        return False
+    if isinstance(node, ast.Name):
+        return _is_widened(reaching_value(node, ops), ops, depth + 1)
+    name = ops.name(node)
+    if name == "to" and isinstance(node, ast.Call):
+        return any(ops.program.qualified(a) in ("torch.float", "torch.float32") for a in node.args)
+    if name in ("half", "type", "type_as") or (not name and isinstance(node, ast.Call)):
+        return False
+    inner = ops.operands(node)[: 2 if isinstance(node, ast.BinOp) else 1]
+    inner += [node.value] if isinstance(node, ast.Attribute | ast.Subscript) else []
+    return name == "float" or any(_is_widened(operand, ops, depth + 1) for operand in inner)
+
+
+def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> list[ast.expr]:
+    """The float16 values that go into something that apex gave float32."""
+    half, ops, program = casts.half, casts.ops, casts.program
+    alive = {*casts.live, *casts.drivers}
+    found = [node for node, use in half.uses() if half.needs_float32(node, use, device)]
+    if any(ops.name(node) in precision.FLOAT_UNDER_APEX for node in nodes):
+        # What a module is given is mostly the output of another.
+        forwards = (f for f in casts.live if f.name == "forward")
+        inputs = HalfValues(ops, (p for method in forwards for p in method.args.args[1:]))
+        found += (
+            node
+            for node, use in inputs.uses()
+            if ops.name(use) in precision.FLOAT_UNDER_APEX
+            and inputs.needs_float32(node, use, device)
+        )
+    return [
+        node
+        for node in dict.fromkeys([*found, *casts.uncovered])
+        if program.routine(node) in alive and not casts.runs.is_off(node)
+    ]
+
+
+def oversized_fills(half: HalfValues) -> Iterator[tuple[ast.expr, ast.expr, float]]:
+    """Each float16 tensor that is filled with a number that it cannot hold, with that number."""
+    ops, program = half.ops, half.program
+    pairs: list[tuple[ast.expr, ast.expr | None]] = []
+    for node, use in half.uses():
+        index = precision.FILLS.get(ops.name(use))
+        if index is not None and isinstance(use, ast.Call) and ops.operands(use)[0] is node:
+            value = argument(use, "value", index + (receiver(use) is not node))
+            pairs += (
+                [] if argument(use, "dtype") else [(node, value or argument(use, "fill_value"))]
+            )
+    for node in half.flow.holders:
+        if isinstance(item := program.parent(node), ast.Subscript) and is_store(item):
+            pairs += [(node, program.assigned(item))] if item.value is node else []
+    for tensor, value in pairs:
+        if value and (size := number(program, value)) and abs(size) > precision.HALF_MAX:
+            yield tensor, value, size
+
+
+def check_backward_code(casts: Casts) -> None:
+    """apex also cast during the backward pass. Autocast has ended by then."""
+    program, ops = casts.program, casts.ops
+
+    def multiplies(node: ast.expr) -> bool:
+        is_recomputed = last_name(node) == "enable_grad"
+        is_product = ops.name(node) in precision.LOWERED | precision.LOWERED_BY_AUTOCAST
+        return (
+            is_recomputed or is_product or ops.models.callee(node) not in (None, Callee.WEIGHTLESS)
+        )
+
+    classes = dict.fromkeys(program.parent(f) for f in casts.live if f.name == "backward")
+    for cls in (cls for cls in classes if isinstance(cls, ast.ClassDef)):
+        if not any(base.endswith("Function") for base in program.library_bases(cls)):
+            continue
+        for method in methods([cls], "backward"):
+            is_cast = "custom_bwd" in map(last_name, method.decorator_list)
+            if not is_cast and any(ops.calls.find(n, multiplies) for n in ops.calls.body(method)):
+                raise Obstacle(
+                    method,
+                    "this `backward` multiplies tensors that autocast would leave in two precisions",
+                    "decorate the Function with torch.amp.custom_fwd and custom_bwd",
+                )
+    for node in (node for name in _BACKWARD_HOOKS for node in program.attributes(name)):
+        is_live = program.routine(node) in {*casts.live, *casts.drivers}
+        if is_live and ops.calls.does(program.statement(node), multiplies):
+            raise Obstacle(node, "this hook multiplies tensors after autocast has ended")
