@@ -44,6 +44,14 @@ class Walk(ABC, Generic[StateT]):
         is_ruled_out = isinstance(test, ast.Constant) and bool(test.value) != holds
         return None if is_ruled_out else state
 
+    def branch(self, test: ast.expr, state: StateT) -> tuple[StateT | None, StateT | None]:
+        """The states in which the two arms of an ``if`` begin."""
+        return self.assume(test, True, state), self.assume(test, False, state)
+
+    def after_with(self, statement: ast.With | ast.AsyncWith, state: StateT) -> StateT:
+        """The state on any way out of a ``with``."""
+        return state
+
     def next_iteration(self, loop: Loop, state: StateT) -> StateT:
         """The state on the way from the end of a loop's body back to its start."""
         return state
@@ -80,9 +88,9 @@ class Walk(ABC, Generic[StateT]):
             self.jump(type(statement), state)
             return None
         if isinstance(statement, ast.If):
-            body = self.block(statement.body, self.assume(statement.test, True, state))
-            orelse = self.block(statement.orelse, self.assume(statement.test, False, state))
-            return self.merge(body, orelse)
+            taken, skipped = self.branch(statement.test, state)
+            body = self.block(statement.body, taken)
+            return self.merge(body, self.block(statement.orelse, skipped))
         if isinstance(statement, Loop):
             return self._loop(statement, state)
         if isinstance(statement, Try):
@@ -104,6 +112,14 @@ class Walk(ABC, Generic[StateT]):
         self.jumps.update(outer)
 
     def _loop(self, loop: Loop, entry: StateT) -> StateT | None:
+        with self._catching(ast.Break) as broken:
+            done = self.iterations(loop, entry)
+        after = self.merge(self.block(loop.orelse, done), broken[ast.Break])
+        return None if after is None else self.after_loop(loop, after)
+
+    def iterations(self, loop: Loop, entry: StateT) -> StateT | None:
+        """The state in which a loop ends without a ``break``."""
+
         def test(holds: bool, state: StateT | None) -> StateT | None:
             if isinstance(loop, ast.While) and state is not None:
                 return self.assume(loop.test, holds, state)
@@ -111,17 +127,18 @@ class Walk(ABC, Generic[StateT]):
 
         head: StateT | None = entry
         previous = end = None
-        with self._catching(ast.Break) as broken:
-            while head != previous:
-                previous = head
-                with self._catching(ast.Continue) as continued:
-                    end = self.block(loop.body, test(True, head))
-                if (end := self.merge(end, continued[ast.Continue])) is not None:
-                    end = self.evaluate(loop, self.next_iteration(loop, end))
-                head = self.merge(head, end)
-        done = self.block(loop.orelse, test(False, end if self.loops_run else head))
-        after = self.merge(done, broken[ast.Break])
-        return None if after is None else self.after_loop(loop, after)
+        while head != previous:
+            previous = head
+            if (end := self.iteration(loop, test(True, head))) is not None:
+                end = self.evaluate(loop, self.next_iteration(loop, end))
+            head = self.merge(head, end)
+        return test(False, end if self.loops_run else head)
+
+    def iteration(self, loop: Loop, state: StateT | None) -> StateT | None:
+        """The state after one pass through the body of a loop."""
+        with self._catching(ast.Continue) as continued:
+            end = self.block(loop.body, state)
+        return self.merge(end, continued[ast.Continue])
 
     def _try(self, statement: Try, state: StateT) -> StateT | None:
         with self._catching(*_JUMPS) as leaving:
@@ -131,19 +148,25 @@ class Walk(ABC, Generic[StateT]):
             self.jump(ast.Raise, raised)  # No handler may match.
             end = self.block(statement.orelse, end)
             for handler in statement.handlers:
-                handled = self.block(handler.body, raised)
+                with self._catching(ast.Raise) as again:
+                    handled = self.block(handler.body, raised)
+                self.jump(ast.Raise, again[ast.Raise])
                 end = self.merge(end, handled)
                 if not isinstance(statement, ast.Try):  # One `except*` may run after another.
-                    raised = self.merge(raised, handled)
+                    raised = self.merge(raised, handled, again[ast.Raise])
         for kind, jumping in leaving.items():
             self.jump(kind, self.block(statement.finalbody, jumping))
         return self.block(statement.finalbody, end)
 
     def _with(self, statement: ast.With | ast.AsyncWith, state: StateT) -> StateT | None:
-        with self._catching(ast.Raise) as caught:
+        def leave(state: StateT | None) -> StateT | None:
+            return None if state is None else self.after_with(statement, state)
+
+        with self._catching(*_JUMPS) as leaving:
             end = self.block(statement.body, state)
-        self.jump(ast.Raise, caught[ast.Raise])
-        return self.merge(end, caught[ast.Raise]) if self.may_swallow(statement) else end
+        for kind, jumping in leaving.items():
+            self.jump(kind, leave(jumping))
+        return leave(self.merge(end, leaving[ast.Raise]) if self.may_swallow(statement) else end)
 
     def may_swallow(self, statement: ast.With | ast.AsyncWith) -> bool:
         """Whether the code after a ``with`` may run although its body raised."""

@@ -189,6 +189,7 @@ class Project:
                 found.is_dir()
                 or (folder / "__init__.py").is_file()
                 or is_apex_package(folder / parts[0])
+                or (folder / parts[0] / "autograd").is_dir()  # A copy of torch is still torch.
             ):
                 continue
             return self._canonical(found)

@@ -15,7 +15,7 @@ _expressions: WeakKeyDictionary[ast.stmt, list[ast.expr]] = WeakKeyDictionary()
 
 _WITHOUT_BLOCKS = ast.Assign | ast.Expr | ast.AugAssign | ast.Return | Function | ast.ClassDef
 _PURE_CALLS = frozenset({"bool", "format", "get", "getattr", "hasattr", "int", "is_available"})
-_PURE_CALLS |= {"isinstance", "len", "lower", "startswith", "str", "upper"}
+_PURE_CALLS |= {"dim", "isinstance", "len", "lower", "size", "startswith", "str", "upper"}
 
 
 def last_name(node: ast.AST | None) -> str:

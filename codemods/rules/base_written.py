@@ -25,16 +25,16 @@ write.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
 
-from codemods import views
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
+from codemods.views import candidates, findings
 
 CODE = "VIEW002"
-TRIGGERS = (views.has_leads,)
+TRIGGERS = ("|".join(map(re.escape, candidates.TRIGGERS)),)
 
 
-def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    return views.findings(module, views.Fault.BASE, CODE)
+def check(module: Module, program: Program, options: Options) -> list[Finding]:
+    return findings.find(module, program, CODE)

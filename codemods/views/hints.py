@@ -1,114 +1,106 @@
-"""Signs, in the text of a function, of what type a value has."""
+"""What annotations and the other uses of a variable show of its type."""
 
 from __future__ import annotations
 
 import ast
 import math
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import suppress
 
-from codemods.program.module import Module
-from codemods.program.scopes import Function, children
-from codemods.views import operations
-from codemods.views.state import Frame
-from codemods.views.values import NUMBER, OTHER, TEXT, Data, Kind, Storage, Values
+from codemods.program.program import Program
+from codemods.program.syntax import is_store, items, last_name, position, same
+from codemods.torch_api import inplace, results
+from codemods.views.data import Data, Kind, Leaf, Storage
+from codemods.views.values import NUMBER, OTHER, TEXT, Value
 
-_OPTIONAL = re.compile(r"(?:\w+\.)?Optional\[(.*)\]|(.*) \| None|None \| (.*)")
-_TENSOR = re.compile(r"(?:\w+\.)*(?:Float|Half|Double)?Tensor|(?:\w+\.)*Parameter")
-_NO_GRADIENT = re.compile(r"(?:\w+\.)*(?:Long|Int|Byte|Bool)Tensor")
-_ONE_TENSOR = re.compile(r"(?:\w+_)?(?:tensor|image|img)")
-_WORD = re.compile(r"\w+")
-_PLACED = ast.expr | ast.stmt
-_STATISTIC = re.compile(r"\w*(?:mean|std)s?", re.IGNORECASE)
+_TYPE_TESTS = ("isinstance", "is_tensor", "type")
+_TENSORS = ("Tensor", "FloatTensor", "HalfTensor", "DoubleTensor", "Parameter")
+_INTEGER_TENSORS = ("LongTensor", "IntTensor", "ByteTensor", "BoolTensor")
 
 
-def declared(annotation: ast.expr | None) -> Values:
+def declared(annotation: ast.expr | None) -> Value:
     """The value of a parameter of which only the annotation is known."""
-    if annotation is None:
-        return (Data(Storage(shared=True, given=True)),)
-    text = annotation.id if isinstance(annotation, ast.Name) else ast.unparse(annotation).strip("'")
-    if optional := _OPTIONAL.fullmatch(text):
-        text = "".join(filter(None, optional.groups()))
-    if text in ("int", "float", "bool"):
-        return (NUMBER,)
-    if text in ("str", "bytes"):
-        return (TEXT,)
-    if _NO_GRADIENT.fullmatch(text):
-        return (OTHER,)
-    if text.endswith("ndarray") and "|" not in text:
-        return (Data(Storage(shared=True), Kind.NUMPY),)
-    kind = Kind.TENSOR if _TENSOR.fullmatch(text) else Kind.UNKNOWN
-    return (Data(Storage(shared=True, given=True), kind, leaf=text.endswith("Parameter")),)
+    name = _type_name(annotation)
+    if name in ("int", "float", "bool"):
+        return NUMBER
+    if name in ("str", "bytes"):
+        return TEXT
+    if name in _INTEGER_TENSORS:
+        return OTHER
+    if name == "ndarray":
+        return Data(Storage(shared=True), Kind.NUMPY)
+    kind = Kind.TENSOR if name in _TENSORS else Kind.UNKNOWN
+    leaf = Leaf.YES if name == "Parameter" else Leaf.NO
+    return Data(Storage(shared=True, from_arguments=True), kind, leaf=leaf)
 
 
-def kind_by_use(frame: Frame, node: ast.expr) -> Kind:
+def _type_name(annotation: ast.expr | None) -> str:
+    """The one type that an annotation allows besides None."""
+    match annotation:
+        case ast.Constant(str(text)):
+            with suppress(SyntaxError, ValueError):
+                return _type_name(ast.parse(text, mode="eval").body)
+        case ast.Subscript(generic, inner) if last_name(generic) == "Optional":
+            return _type_name(inner)
+        case ast.BinOp(inner, _, ast.Constant(None)) | ast.BinOp(ast.Constant(None), _, inner):
+            return _type_name(inner)
+    return last_name(annotation)
+
+
+def kind_by_use(program: Program, node: ast.expr) -> Kind:
     """What the other uses of a variable, between two assignments, say of its type."""
-    if not isinstance(node, ast.Name) or frame.function is None:
-        return Kind.UNKNOWN
-    uses = _uses(frame.module, frame.function, node.id)
-    if any(_callee(parent) in ("isinstance", "is_tensor", "type") for _, parent in uses):
-        return Kind.UNKNOWN  # The function takes more than one type.
-    stores = [
-        name.lineno
-        for name, parent in uses
-        if isinstance(name.ctx, ast.Store) and not isinstance(parent, ast.AugAssign)
+    return program.cached(_kind_by_use, node) if isinstance(node, ast.Name) else Kind.UNKNOWN
+
+
+def _kind_by_use(program: Program, node: ast.Name) -> Kind:
+    module = program.module(node)
+    function = module.function(node)
+    names = [n for n in module.named(node.id) if isinstance(n, ast.Name)] if function else []
+    uses = [
+        (position(module.statement(name)), name, module.parent(name))
+        for name in names
+        if function and module.contains(function, name)
     ]
-    first = max((line for line in stores if line < node.lineno), default=0)
-    last = min((line for line in stores if line >= node.lineno), default=math.inf)
-    kinds = (_kind_of_use(name, parent) for name, parent in uses if first < name.lineno <= last)
+    if any(isinstance(p, ast.Call) and last_name(p) in _TYPE_TESTS for *_, p in uses):
+        return Kind.UNKNOWN  # The function takes more than one type.
+    here = position(module.statement(node))
+    stores = [at for at, name, p in uses if is_store(name) and not isinstance(p, ast.AugAssign)]
+    first = max((at for at in stores if at < here), default=(0, 0))
+    last = min((at for at in stores if at >= here), default=(math.inf, 0))
+    kinds = (_kind_of_use(program, name, p) for at, name, p in uses if first < at <= last)
     return max(kinds, default=Kind.UNKNOWN)
 
 
-def named_like_a_tensor(node: ast.expr, beside: Sequence[ast.expr]) -> bool:
-    """Whether it is called ``tensor`` or ``image``, or is zipped with channel statistics."""
-    if any(_STATISTIC.fullmatch(last_name(other)) for other in beside):
-        return True
-    return isinstance(node, ast.Name) and _ONE_TENSOR.fullmatch(node.id) is not None
-
-
-def last_name(node: ast.expr) -> str:
-    """``c`` for ``a.b.c``; empty for anything but a name or an attribute."""
-    if isinstance(node, ast.Attribute):
-        return node.attr
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-@lru_cache(maxsize=16)  # Each turn of a loop asks again.
-def _uses(module: Module, function: Function, name: str) -> list[tuple[ast.Name, ast.AST]]:
-    """Each use of a name, with its parent. Only nodes on lines that hold the name are visited."""
-    text, numbers = module.source.lines, range(function.lineno, (function.end_lineno or 0) + 1)
-    lines = [n for n in numbers if name in text[n - 1] and name in _WORD.findall(text[n - 1])]
-    found: list[tuple[ast.Name, ast.AST]] = []
-    stack: list[ast.AST] = [*function.body]
-    while stack:
-        parent = stack.pop()
-        for child in children(parent):
-            if isinstance(child, ast.Name):
-                if child.id == name:
-                    found.append((child, parent))
-            elif not isinstance(child, _PLACED) or (
-                bisect_left(lines, child.lineno) < bisect_right(lines, child.end_lineno or 0)
-            ):
-                stack.append(child)
-    return found
-
-
-def _callee(node: ast.AST) -> str:
-    return last_name(node.func) if isinstance(node, ast.Call) else ""
-
-
-def _kind_of_use(name: ast.Name, parent: ast.AST) -> Kind:
+def _kind_of_use(program: Program, name: ast.Name, parent: ast.AST | None) -> Kind:
     if isinstance(parent, ast.Attribute):
         if parent.attr == "size":  # An attribute of arrays and images too.
             return Kind.ARRAY
-        if parent.attr in operations.TENSOR_METHODS or operations.written_by(parent.attr):
+        if parent.attr in results.TENSOR_METHODS or inplace.written_by(parent.attr):
             return Kind.TENSOR
-        return Kind.ARRAY if parent.attr in operations.ARRAY_METHODS else Kind.UNKNOWN
-    if isinstance(parent, ast.Call) and isinstance(parent.func, ast.Attribute):
-        is_torch = last_name(parent.func.value) in ("torch", "F", "functional")
-        takes_tensor = parent.func.attr in operations.NEW_TENSOR - operations.TAKES_SEQUENCE
-        if is_torch and takes_tensor and parent.args[:1] == [name]:
+        return Kind.ARRAY if parent.attr in results.ARRAY_METHODS else Kind.UNKNOWN
+    if isinstance(parent, ast.Call) and parent.args[:1] == [name]:
+        takes_tensor = last_name(parent) in results.NEW_TENSOR - results.TAKES_SEQUENCE
+        if takes_tensor and program.qualified(parent.func).startswith("torch."):
             return Kind.TENSOR
     return Kind.UNKNOWN
+
+
+def is_layer(program: Program, node: ast.expr) -> bool:
+    """Whether its function tests it against a class of ``torch.nn``, or gives it a parameter."""
+    module = program.module(node)
+    for other in module.named(last_name(node)):
+        if not (same(other, node) and module.function(other) is module.function(node)):
+            continue
+        parent = module.parent(other)
+        match parent, parent and module.parent(parent):
+            case ast.Call(ast.Name("isinstance"), [_, classes]), _:
+                if all(program.qualified(c).startswith("torch.nn.") for c in items(classes)):
+                    return True
+            case ast.Attribute(), ast.Assign(value=value) if last_name(value) == "Parameter":
+                return True
+    return False
+
+
+def is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.JoinedStr) or (
+        isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
+    )

@@ -1,159 +1,15 @@
-"""What the analysis knows about a value: which memory it lies in, and how it was cut."""
+"""The abstract values: tensors, containers, functions and objects."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import itertools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum, IntEnum, auto
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    from codemods.program.module import Module
-    from codemods.program.scopes import Function
-    from codemods.views.state import Frame
-    from codemods.views.writes import Write
-
-#: Orders cuts, saves and writes. Only the order of two readings matters.
-now = itertools.count().__next__
-
-
-class Grad(IntEnum):
-    NO = auto()
-    MAYBE = auto()
-    YES = auto()
-
-
-class Kind(IntEnum):
-    """The kind of an operation's result is the greatest among its operands."""
-
-    UNKNOWN = auto()
-    ARRAY = auto()  # A tensor or a numpy array.
-    NUMPY = auto()
-    TENSOR = auto()
-
-
-class Link(IntEnum):
-    """How much of a write to an alias autograd notices."""
-
-    GRAPH = auto()
-    VERSION = auto()  # `detach()` shares only the version counter.
-    NONE = auto()  # `.data` and `.numpy()`.
-
-
-class Origin(Enum):
-    SPLIT = auto()
-    ITERATION = auto()
-    FUNCTION = auto()
-    NO_GRAD = auto()
-
-
-class Proof(Enum):
-    """What shows that the thing cut was a tensor."""
-
-    SHOWN = auto()
-    PENDING = auto()  # Treating a piece as a tensor settles it.
-    NAME = auto()  # Only its name: enough for a report, not for a rewrite.
-
-
-class Site(NamedTuple):
-    """A node, and the innermost ``def`` around it."""
-
-    module: Module
-    function: Function | None
-    node: ast.expr
-
-
-class Storage:
-    """A block of memory, which views share."""
-
-    def __init__(self, shared: bool = False, given: bool = False) -> None:
-        #: Whether code that we do not follow can reach it.
-        self.shared = shared
-        #: Whether its type and gradient follow from the arguments of the function that was run.
-        self.given = given
-
-
-class Cut:
-    """One execution of something that makes views which autograd refuses to update."""
-
-    def __init__(
-        self,
-        origin: Origin,
-        site: Site,
-        operation: str,
-        proof: Proof = Proof.SHOWN,
-        even: bool | None = None,
-        base: ast.expr | None = None,
-    ) -> None:
-        self.origin, self.site, self.operation, self.proof = origin, site, operation, proof
-        #: For ``split``, whether it was given one size (True) or a list (False), if that is known.
-        self.even = even
-        #: The expression that was cut, where the code spells it out.
-        self.base = base
-        self.time = now()
-
-
-class Slot(NamedTuple):
-    """Which piece of a cut: one of ``first`` to ``last``, met on some turn of a walk over them."""
-
-    first: float = 0
-    last: float = math.inf
-    walk: int | None = None
-    turn: int = 0
-
-    def excludes(self, other: Slot) -> bool:
-        if self.walk is not None and self.walk == other.walk:
-            return self.turn != other.turn
-        return self.last < other.first or other.last < self.first
-
-
-#: The slot of a value that stands for every element of a sequence of pieces.
-EACH = Slot(walk=-1)
-
-
-class Data(NamedTuple):
-    """A tensor, or an object of unknown type."""
-
-    storage: Storage
-    kind: Kind = Kind.UNKNOWN
-    grad: Grad = Grad.MAYBE
-    link: Link = Link.GRAPH
-    leaf: bool = False
-    is_view: bool = False
-    #: Whether its pieces may share memory with each other, as after `expand`.
-    repeats: bool = False
-    #: Values of one storage with equal tags have one dtype. A string names it.
-    dtype: object = None
-    #: The attributes and keys that led here through objects of unknown type, and the nodes of
-    #: operations that may have made a copy.
-    route: tuple[object, ...] = ()
-    #: The part of the storage that it covers: the time of each division, and its slot in that.
-    path: tuple[tuple[int, Slot], ...] = ()
-    #: Why it may not be written. Empty for an ordinary tensor or view.
-    cuts: tuple[Cut, ...] = ()
-    #: Writes that it would see even if they were made out of place.
-    sees: frozenset[Write] = frozenset()
-    #: Those of them that it sees through the variable written, and not through a call's result.
-    rereads: frozenset[Write] = frozenset()
-    #: Those of them since which it has passed an operation that copies or not, by strides.
-    fragile: frozenset[Write] = frozenset()
-    #: The times of the writes, saves and cuts on branches other than those that this value took.
-    spared: frozenset[int] = frozenset()
-    #: The write that would give this very variable memory of its own.
-    owner: Write | None = None
-
-    def overlaps(self, other: Data) -> bool:
-        slots = dict(other.path)
-        if self.storage is not other.storage or not self.spared.isdisjoint(slots):
-            return False
-        return not any(cut in slots and slot.excludes(slots[cut]) for cut, slot in self.path)
-
-    def at(self, old: Slot, new: Slot) -> Data:
-        path = tuple((cut, new if slot == old else slot) for cut, slot in self.path)
-        return self if path == self.path else self._replace(path=path)
+from codemods.program.scopes import Function
+from codemods.views.data import Data, Storage
 
 
 class Plain(NamedTuple):
@@ -192,49 +48,42 @@ class Library(NamedTuple):
     name: str
 
 
-class Imported(NamedTuple):
-    """A dotted name from an import of the project's own code, not yet looked up."""
+class Frame:
+    """One execution of a module, a function, a lambda or a comprehension."""
 
-    module: Module
-    level: int
-    parts: tuple[str, ...]
-
-
-class Class(NamedTuple):
-    module: Module
-    node: ast.ClassDef
+    def __init__(self, node: ast.AST, parent: Frame | None = None) -> None:
+        self.node = node
+        #: Where its free variables are.
+        self.parent = parent
+        #: Its names that are declared ``global`` or ``nonlocal``.
+        self.foreign: set[str] = set()
+        #: Whether a function made in it may still need its variables after it ends.
+        self.captured = False
+        self.yielded: Values = ()
+        #: When its current statement began.
+        self.began = 0
 
 
 class Closure(NamedTuple):
-    module: Module
     node: Function | ast.Lambda
     frame: Frame | None = None
-    #: For a method, the class that defines it and the object that it is bound to.
-    cls: Class | None = None
+    #: For a method, the object that it is bound to.
     bound: Values = ()
 
 
 class Apply(NamedTuple):
     """The ``apply`` of a custom autograd Function."""
 
-    cls: Class
+    cls: ast.ClassDef
 
 
 class Instance:
     """An object of one of the project's classes. Its ``__init__`` runs on first need."""
 
-    def __init__(self, cls: Class, arguments: Arguments | None = None) -> None:
+    def __init__(self, cls: ast.ClassDef, arguments: Arguments | None = None) -> None:
         self.cls, self.arguments = cls, arguments
         self.attributes: dict[str, Values] | None = None
         self.hooked = False
-
-
-class Deferred:
-    """An object of an imported class, whose file is read only if the object matters."""
-
-    def __init__(self, cls: Imported, arguments: Arguments) -> None:
-        self.cls, self.arguments = cls, arguments
-        self.made: Values = ()
 
 
 class Layer:
@@ -246,17 +95,7 @@ class Layer:
 
 
 Value: TypeAlias = (
-    Data
-    | Plain
-    | Items
-    | Library
-    | Imported
-    | Class
-    | Closure
-    | Apply
-    | Instance
-    | Deferred
-    | Layer
+    Data | Plain | Items | Library | Closure | Apply | Instance | Layer | ast.ClassDef
 )
 #: Everything that an expression may be.
 Values: TypeAlias = tuple[Value, ...]
@@ -274,8 +113,7 @@ class Arguments:
         self.positional, self.keywords = positional, keywords
         #: What ``*`` and ``**`` supply in unknown places.
         self.spread = spread
-        is_single = len(positional) == 1 and not (keywords or spread)
-        self.values = positional[0] if is_single else union(*positional, *keywords.values(), spread)
+        self.values = union(*positional, *keywords.values(), spread)
 
     def get(self, index: int, *names: str) -> Values:
         if index < len(self.positional):
@@ -283,15 +121,30 @@ class Arguments:
         return next((self.keywords[name] for name in names if name in self.keywords), ())
 
 
-def unknown(*, shared: bool = True) -> Values:
-    return (Data(Storage(shared)),)
+class Call(NamedTuple):
+    frame: Frame
+    node: ast.Call
+    arguments: Arguments
+    #: False where a ``map`` or a ``Sequential`` supplies other arguments than those written.
+    direct: bool = True
+    #: Whether to enter the callee in any case.
+    follow: bool = False
+
+    @property
+    def first(self) -> ast.expr:
+        """The expression of the first argument, or the call itself if it has none of its own."""
+        nodes = [*self.node.args, *(k.value for k in self.node.keywords if k.arg == "input")]
+        plain = self.direct and nodes and not isinstance(nodes[0], ast.Starred)
+        return nodes[0] if plain else self.node
+
+
+def unknown() -> Values:
+    return (Data(Storage(shared=True)),)
 
 
 def union(*groups: Iterable[Value]) -> Values:
     """The distinct values of all groups. States of one container merge, which bounds growth."""
-    values: list[Value] = []
-    for group in groups:
-        values += group
+    values = [value for group in groups for value in group]
     if len(values) < 2:
         return tuple(values)
     found: dict[object, Value] = {}
@@ -321,13 +174,7 @@ def contents(values: Iterable[Value]) -> list[Value]:
 
 
 def data_in(values: Iterable[Value]) -> list[Data]:
-    found = []
-    for value in values:
-        if type(value) is Data:
-            found.append(value)
-        elif type(value) is Items:
-            found += data_in(itertools.chain(*value.head, value.rest))
-    return found
+    return [value for value in contents(values) if type(value) is Data]
 
 
 def transform(values: Values, change: Callable[[Data], Data]) -> Values:

@@ -9,9 +9,9 @@ from tests import harness
 from tests.views import execution
 
 FOLDER = Path(__file__).with_name("cases")
-PROGRAMS, IMPORTS = FOLDER / "programs.toml", FOLDER / "imports.toml"
+PROGRAMS, IMPORTS, MODELS = (FOLDER / f"{name}.toml" for name in ("programs", "imports", "models"))
 #: Each of these defines `f(x)`.
-FUNCTIONS = sorted({*FOLDER.glob("*.toml")} - {PROGRAMS, IMPORTS})
+FUNCTIONS = sorted({*FOLDER.glob("*.toml")} - {PROGRAMS, IMPORTS, MODELS})
 
 
 @pytest.mark.parametrize("case", harness.load(*FUNCTIONS))
@@ -49,3 +49,14 @@ def test_program(case, tmp_path):
 @pytest.mark.parametrize("case", harness.load(IMPORTS))
 def test_across_files(case, tmp_path):
     harness.verify(case, tmp_path)
+
+
+@pytest.mark.parametrize("case", harness.load(MODELS))
+def test_model(case, tmp_path):
+    if harness.marks(case.files):
+        with pytest.raises(RuntimeError, match=r"a view of a leaf|is a view and"):
+            harness.run(tmp_path, case.before)
+    fixed = harness.verify(case, tmp_path)
+    if not fixed.remaining:
+        variables, _ = harness.run(tmp_path, fixed.files)
+        assert variables.get("result") == pytest.approx(case.extra.get("result"), abs=1e-3)

@@ -1,0 +1,1 @@
+"""The two rewrites of a faulty write, and the choice between them."""

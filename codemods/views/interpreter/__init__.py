@@ -1,0 +1,1 @@
+"""Execute the user's code on abstract values. ``entry`` starts a run."""
