@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from codemods.engine import discovery, runner, survey
+from codemods.engine import checking, discovery, runner
 from codemods.engine import settings as config
 from codemods.engine.outcome import Mode, Outcome
 from codemods.report import reference, text
@@ -114,6 +114,12 @@ def _shared_options(callback: CallbackT) -> CallbackT:
 
 @click.command("amp-migrate", cls=_DefaultCommand, context_settings=_CONTEXT)
 @click.option("--diff", is_flag=True, help="Print the change as a patch and write nothing.")
+@click.option("--add-amp", is_flag=True, help="Give mixed precision to plain fp32 training loops.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16"]),
+    help="The type that --add-amp computes in.  [default: float16]",
+)
 @_shared_options
 @click.version_option(package_name="amp-shim", message="amp-migrate %(version)s")
 def main(paths: tuple[str, ...], diff: bool, **options: Any) -> None:
@@ -140,6 +146,8 @@ def main(paths: tuple[str, ...], diff: bool, **options: Any) -> None:
     """
     if not paths:
         raise click.UsageError("Name a file or folder, such as . for the current one.")
+    if options["dtype"] and not options["add_amp"]:
+        raise click.UsageError("--dtype only applies with --add-amp.")
     _run(paths, "diff" if diff else "write", **options)
 
 
@@ -190,9 +198,7 @@ def _run(
     else:
         found = discovery.discover(map(Path, paths), overrides)
         with _progress(sum(len(p.targets) for p, _ in found.projects)) as advance:
-            outcome = runner.run(
-                found, mode, survey.Pace(jobs or survey.available_cores(), advance)
-            )
+            outcome = runner.run(found, mode, jobs or checking.available_cores(), advance)
     if mode == "diff":
         _print_patch(outcome)
     _report(outcome, style, stdout_is_taken=mode == "diff" or (mode == "write" and "-" in paths))
@@ -231,7 +237,7 @@ def _echo(lines: Iterable[str], err: bool = False) -> None:
 
 @contextmanager
 def _progress(files: int) -> Iterator[Callable[[], None]]:
-    if files < survey.FILES_PER_WORKER or not sys.stderr.isatty():
+    if files < checking.FILES_PER_WORKER or not sys.stderr.isatty():
         yield lambda: None
         return
     with click.progressbar(length=files, label="Checking", file=sys.stderr, show_pos=True) as bar:

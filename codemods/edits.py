@@ -6,10 +6,13 @@ Equal edits are made once. Named tuples compare without their class, so each edi
 from __future__ import annotations
 
 import ast
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+import sys
+from typing import Literal, NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    from codemods.program.scopes import Try
+if sys.version_info >= (3, 11):
+    _Try: TypeAlias = ast.Try | ast.TryStar
+else:
+    _Try: TypeAlias = ast.Try
 
 
 class Code(NamedTuple):
@@ -67,7 +70,7 @@ class Unwrap(NamedTuple):
     ``if`` keeps the comments of both arms.
     """
 
-    node: ast.If | Try | ast.With
+    node: ast.If | _Try | ast.With
     keep: Literal["body", "orelse"] = "body"
     tag: Literal["unwrap"] = "unwrap"
 

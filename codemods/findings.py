@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    from codemods.edits import Edit
+from codemods.edits import Edit
 
-#: The code of apex's amp, whose fix is planned for a whole project at once.
+#: The code of apex's amp.
 MIGRATION = "APEX001"
 #: The code of the reason why code goes to the shim or stays on it.
 FALLBACK = "APEX002"
@@ -24,9 +24,45 @@ class Options(NamedTuple):
     to: Literal["native", "shim"] = "native"
     #: The oldest torch that rewritten code must run on. None means a current one.
     target_torch: tuple[int, int] | None = None
+    #: Whether to give mixed precision to training loops that have none, and in which type.
+    add_amp: bool = False
+    dtype: Literal["float16", "bfloat16"] = "float16"
+    #: The project's own limit, at which new lines are folded. None means no limit.
+    line_length: int | None = None
+    #: False when findings are only reported, so that a rule may leave out its fixes.
+    fixing: bool = True
 
     def supports(self, major: int, minor: int) -> bool:
         return self.target_torch is None or self.target_torch >= (major, minor)
+
+
+class Place(NamedTuple):
+    """A line that a message speaks of. It follows its code when the file is rewritten."""
+
+    path: Path
+    line: int
+
+
+#: Text, or text and places in turn: ``("the loop on ", place, " never steps")``.
+Message: TypeAlias = str | tuple[str | Place, ...]
+
+
+def join(*messages: Message | Place) -> tuple[str | Place, ...]:
+    parts: list[str | Place] = []
+    for message in messages:
+        parts += [message] if isinstance(message, str | Place) else message
+    return tuple(parts)
+
+
+def render(
+    message: Message, home: Path, line: Callable[[Place], object] = lambda place: place.line
+) -> str:
+    """The text of a message about the file ``home``. ``line`` says how to write a line."""
+
+    def words(place: Place) -> str:
+        return f"line {line(place)}" + ("" if place.path == home else f" of {place.path.name}")
+
+    return "".join(part if isinstance(part, str) else words(part) for part in join(message))
 
 
 class Fix(NamedTuple):
@@ -37,6 +73,13 @@ class Fix(NamedTuple):
     edits: Mapping[Path, Sequence[Edit]]
     #: What the user should know once the edits are made.
     notes: Sequence[Finding] = ()
+    #: What the user must still do once the edits are made.
+    leftovers: Sequence[Finding] = ()
+    #: The fix to make if this one cannot be written, or its result fails the engine's checks.
+    #: One without edits leaves the code as it is. Only a fix that has one is checked.
+    otherwise: Fix | None = None
+    #: Where this fix is another's ``otherwise``: the code that the reason is reported under.
+    reason_code: str = FALLBACK
 
 
 @dataclass(frozen=True, order=True)
@@ -47,8 +90,19 @@ class Finding:
     line: int
     column: int
     code: str
-    message: str
+    parts: Message = field(compare=False)
     fix: Fix | None = field(default=None, compare=False)
+    #: Other lines with the same fault. A ``noqa`` on any of them silences this finding too.
+    related: Sequence[Place] = field(default=(), compare=False)
+    #: ``parts`` as plain text.
+    message: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", render(self.parts, self.path))
+
+    @property
+    def edits(self) -> Mapping[Path, Sequence[Edit]]:
+        return self.fix.edits if self.fix else {}
 
 
 class FileError(Exception):
@@ -72,9 +126,7 @@ def blamed_on(path: Path, activity: str) -> Iterator[None]:
     except RecursionError as error:
         raise FileError(path, f"is nested too deeply for {activity}") from error
     except Exception as error:
-        import traceback
-
         frames = traceback.extract_tb(error.__traceback__)[-3:]
-        trail = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
-        cause = f"a bug in amp-migrate stopped {activity}: {error!r} at {trail}"
+        stack = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+        cause = f"a bug in amp-migrate stopped {activity}: {error!r} at {stack}"
         raise FileError(path, cause) from error

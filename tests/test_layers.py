@@ -18,7 +18,8 @@ LAYERS = [
     {"views", "training"},
     {"program"},
     {"files", "torch_api"},
-    {"findings", "edits"},
+    {"findings"},
+    {"edits"},
 ]
 HEIGHT = {part: -index for index, layer in enumerate(LAYERS) for part in layer}
 

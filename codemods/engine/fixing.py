@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ast
+import importlib
 import symtable
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from codemods.edits import Append, Edit, Insert, Wrap
 from codemods.files.source import Source
-from codemods.findings import FileError, Finding, blamed_on
+from codemods.findings import FileError, Finding, Options, blamed_on
 from codemods.program.module import Module
 from codemods.program.project import Project
 
@@ -25,22 +26,18 @@ class Round(NamedTuple):
     sources: list[Source]
 
 
-def apply(project: Project, findings: Iterable[Finding]) -> Round:
+def apply(project: Project, findings: Iterable[Finding], options: Options) -> Round:
     """Make the fixes that lie within the project's targets. The project is left as it is."""
-    fixable = (f for f in findings if edits_of(f) and project.targets.issuperset(edits_of(f)))
+    fixable = (f for f in findings if f.edits and project.targets.issuperset(f.edits))
     accepted, postponed = _without_rivals(project, fixable)
     result = Round(fixed=[], postponed=postponed, failed={}, sources=[])
-    groups = connected(edits_of(finding) for finding in accepted)
+    groups = connected(finding.edits for finding in accepted)
     batches: dict[frozenset[Path], list[Finding]] = defaultdict(list)
     for finding in accepted:
-        batches[groups[min(edits_of(finding))]].append(finding)
+        batches[groups[min(finding.edits)]].append(finding)
     for batch in batches.values():
-        _apply_batch(project, batch, result)
+        _apply_batch(project, options, batch, result)
     return result
-
-
-def edits_of(finding: Finding) -> Mapping[Path, Sequence[Edit]]:
-    return finding.fix.edits if finding.fix else {}
 
 
 def connected(sets: Iterable[Collection[Path]]) -> dict[Path, frozenset[Path]]:
@@ -62,7 +59,7 @@ def _without_rivals(
     for finding in findings:
         claims = [
             (edit, *_footprint(project.module(path), edit))
-            for path, edits in edits_of(finding).items()
+            for path, edits in finding.edits.items()
             for edit in edits
         ]
         own = {edit for edit, _, _ in claims}
@@ -93,14 +90,14 @@ def _footprint(module: Module, edit: Edit) -> tuple[list[ast.AST], list[ast.AST]
     return [] if isinstance(edit, Append) else nodes, [*nodes, *around]
 
 
-def _apply_batch(project: Project, batch: list[Finding], result: Round) -> None:
+def _apply_batch(project: Project, options: Options, batch: list[Finding], result: Round) -> None:
     """Try the fixes of one group of files together, and if that fails leave out the faulty."""
-    outcome = _attempt(project, batch)
+    outcome = _attempt(project, options, batch)
     if isinstance(outcome, FileError):
-        result.failed.update(_culprits(project, batch, outcome))
+        result.failed.update(_culprits(project, options, batch, outcome))
         batch = [finding for finding in batch if finding not in result.failed]
         # If each works alone but they clash, some go first and the others are worked out anew.
-        while isinstance(outcome := _attempt(project, batch), FileError):
+        while isinstance(outcome := _attempt(project, options, batch), FileError):
             half = len(batch) // 2
             result.postponed.extend(batch[half:])
             batch = batch[:half]
@@ -108,35 +105,40 @@ def _apply_batch(project: Project, batch: list[Finding], result: Round) -> None:
     result.sources.extend(outcome)
 
 
-def _culprits(project: Project, batch: list[Finding], error: FileError) -> dict[Finding, FileError]:
+def _culprits(
+    project: Project, options: Options, batch: list[Finding], error: FileError
+) -> dict[Finding, FileError]:
     if len(batch) == 1:
         return {batch[0]: error}
     found = {}
     for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-        if isinstance(outcome := _attempt(project, half), FileError):
-            found.update(_culprits(project, half, outcome))
+        if isinstance(outcome := _attempt(project, options, half), FileError):
+            found.update(_culprits(project, options, half, outcome))
     return found
 
 
-def _attempt(project: Project, batch: Sequence[Finding]) -> list[Source] | FileError:
+def _attempt(
+    project: Project, options: Options, batch: Sequence[Finding]
+) -> list[Source] | FileError:
     edits: dict[Path, list[Edit]] = defaultdict(list)
     for finding in batch:
-        for path, group in edits_of(finding).items():
+        for path, group in finding.edits.items():
             edits[path] += group
     try:
-        sources = [_rewritten(project, path, group) for path, group in edits.items() if group]
+        sources = [
+            _rewritten(project, options, path, group) for path, group in edits.items() if group
+        ]
     except FileError as error:
         return error
     changed = [source for source in sources if source.text != project.source(source.path).text]
     return FileError(batch[0].path, "it would change nothing") if batch and not changed else changed
 
 
-def _rewritten(project: Project, path: Path, edits: Sequence[Edit]) -> Source:
-    from codemods import rewrite
-
+def _rewritten(project: Project, options: Options, path: Path, edits: Sequence[Edit]) -> Source:
+    rewrite = importlib.import_module("codemods.rewrite")  # libcst is slow to import.
     module = project.module(path)
     with blamed_on(path, "the rewrite"):
-        source = module.source.with_text(rewrite.apply(module, edits))
+        source = module.source.with_text(rewrite.apply(module, edits, options.line_length))
         _verify(module.source, source, edits[0].node.lineno)
     return source
 

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from codemods.engine import mentions
+from codemods.files.diff import LineMap
 from codemods.files.source import Source
-from codemods.findings import FileError, Finding
+from codemods.findings import FileError, Finding, Place, join
 from codemods.program.project import Project
-
-if TYPE_CHECKING:
-    from codemods.files.diff import LineMap
 
 
 class Dated(NamedTuple):
@@ -56,22 +53,23 @@ class History:
         return FileError(error.path, error.cause, lines.line(error.line))
 
     def _move(self, finding: Finding, rounds: int, goal: int) -> Finding:
-        def moved(path: Path, line: int) -> int:
-            return lines.line(line) if (lines := self._map(path, rounds, goal)) else line
+        def moved(place: Place) -> Place:
+            lines = self._map(place.path, rounds, goal)
+            return place._replace(line=lines.line(place.line)) if lines else place
 
-        message = mentions.renumber(finding.message, finding.path, self._versions, moved)
+        parts = tuple(
+            part if isinstance(part, str) else moved(part) for part in join(finding.parts)
+        )
         line, column = finding.line, finding.column
         if lines := self._map(finding.path, rounds, goal):
             line, column = lines.place(line, column)
-        return replace(finding, line=line, column=column, message=message)
+        return replace(finding, line=line, column=column, parts=parts)
 
     def _map(self, path: Path, rounds: int, goal: int) -> LineMap | None:
         """None if the file is the same at both times."""
         if path not in self._versions:
             return None
         if (path, rounds, goal) not in self._maps:
-            from codemods.files.diff import LineMap
-
             old, new = (self._source(path, time) for time in (rounds, goal))
             self._maps[path, rounds, goal] = None if old is new else LineMap(old, new)
         return self._maps[path, rounds, goal]

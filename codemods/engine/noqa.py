@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import re
 import tokenize
+from collections.abc import Iterable
 from functools import lru_cache
 
-from codemods.files.source import Source, split_lines
-from codemods.findings import MIGRATION, Finding
+from codemods.findings import Finding, Place
+from codemods.program.project import Project
+from codemods.rules import all_rules
 
 _NOQA = r"#\s*(?i:noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Za-z]+[0-9]*\b[,\s]*)*))?"
 
 
-def silences(source: Source, finding: Finding) -> bool:
-    # Telling comments from strings is slow, and most of these are about other lines.
-    lines, last_continuation = _mentions(source.text)
-    if finding.line not in lines and finding.line > last_continuation:
-        return False
-    for match in re.finditer(_NOQA, _comments(source.text).get(finding.line, "")):
+def unsilenced(project: Project, findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if not _is_silenced(project, finding)]
+
+
+def _is_silenced(project: Project, finding: Finding) -> bool:
+    return any(
+        _silences(_comments(source.text).get(place.line, ""), finding.code)
+        for place in (Place(finding.path, finding.line), *finding.related)
+        for source in project.readable([place.path])
+        if "noqa" in source.text.lower()
+    )
+
+
+def _silences(comment: str, code: str) -> bool:
+    for match in re.finditer(_NOQA, comment):
         if match["codes"] is None:
-            # Imports often carry a bare one for other linters. It must not stop a migration.
-            if finding.code != MIGRATION:
+            if code not in all_rules() or all_rules()[code].obeys_bare_noqa:
                 return True
-        elif finding.code.startswith(_codes(match["codes"])):
+        elif code.startswith(_codes(match["codes"])):
             return True
     return False
 
@@ -30,20 +40,6 @@ def silences(source: Source, finding: Finding) -> bool:
 def _codes(words: str) -> tuple[str, ...]:
     """Whole codes and families. Shorter prefixes, such as ``A``, are other linters' names."""
     return tuple(re.findall(r"\b[A-Z]{3,}[0-9]*\b", words.upper()))
-
-
-@lru_cache(maxsize=8)
-def _mentions(text: str) -> tuple[set[int], int]:
-    """The lines that hold the word, and the last of them that may continue an earlier line."""
-    lower = text.lower()
-    lines = ["", *split_lines(lower)] if "noqa" in lower else []
-    found = {number for number, line in enumerate(lines) if "noqa" in line}
-    continuing = (
-        number
-        for number in found
-        if '"' in lines[number] or "'" in lines[number] or lines[number - 1].rstrip()[-1:] == "\\"
-    )
-    return found, max(continuing, default=0)
 
 
 @lru_cache(maxsize=8)

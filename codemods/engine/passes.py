@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from codemods.engine import noqa
+from codemods.engine.checking import Checker
 from codemods.engine.outcome import Result
-from codemods.engine.survey import Pace, Survey
+from codemods.engine.rounds import Rounds
 from codemods.files import limits
-from codemods.findings import MIGRATION, FileError, Finding, Options
+from codemods.findings import FileError, Finding, Options
 from codemods.program.project import Project
-from codemods.rules import Rule
+from codemods.rules import Rule, is_note
 
 
 def check(
-    project: Project, rules: Sequence[Rule], options: Options, pace: Pace | None = None
+    project: Project,
+    rules: Sequence[Rule],
+    options: Options,
+    jobs: int = 1,
+    progress: Callable[[], None] = lambda: None,
 ) -> Result:
+    checker = Checker(project, rules, options._replace(fixing=False))
     with limits.room_to_recurse():
-        checked = Survey(project, rules, options).targets(pace or Pace()).values()
+        results = [*checker.files(project.targets, jobs, progress).values(), checker.program()]
+    found = {f for checked in results for f in checked.findings if not is_note(f.code)}
     return Result(
-        remaining=sorted({finding for file in checked for finding in file.findings}),
-        errors={file.error.path: file.error for file in checked if file.error},
+        remaining=noqa.unsilenced(project, sorted(found)),
+        errors={error.path: error for checked in results for error in checked.errors},
     )
 
 
@@ -28,21 +36,19 @@ def migrate(
     project: Project,
     rules: Sequence[Rule],
     options: Options,
-    pace: Pace | None = None,
+    jobs: int = 1,
+    progress: Callable[[], None] = lambda: None,
     *,
     as_written: bool = True,
 ) -> Result:
     """Lines in the result are those of the new text, or else of the text that it started from."""
-    from codemods.engine.rounds import Rounds
-
-    run = Rounds(Survey(project, rules, options))
+    rounds = Rounds(Checker(project, rules, options))
     with limits.room_to_recurse():
-        if any(rule.code == MIGRATION for rule in rules):
-            run.replace_apex()
-        restless = run.fix_the_rest(pace or Pace())
-    result = run.result(as_written)
+        rounds.fix_program()
+        still_changing = rounds.fix_files(jobs, progress)
+        result = rounds.result(as_written)
     cause = "was left as it is, because a bug in amp-migrate keeps its fixes from coming to an end"
-    tied = (path for group in result.groups if not restless.isdisjoint(group) for path in group)
+    tied = (path for group in result.groups if still_changing & set(group) for path in group)
     withdraw(result, {path: FileError(path, cause) for path in tied}, project, rules, options)
     return result
 

@@ -2,120 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from codemods.engine import fixing
+from codemods.engine import fixing, noqa, validation
+from codemods.engine.checking import Checked, Checker, lacks_edits
 from codemods.engine.history import Dated, History
 from codemods.engine.outcome import Result
-from codemods.engine.survey import Checked, Pace, Survey, is_silenced
-from codemods.findings import FALLBACK, MIGRATION, FileError, Finding, blamed_on
+from codemods.findings import FileError, Finding
 from codemods.program.program import Program
+from codemods.rules import is_note
 
 # One fix can uncover or hold back another.
 _MAX_ROUNDS = 50
 
 
 class Rounds:
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
-        self.project = survey.project
-        self.history = History(self.project)
-        self.checked: dict[Path, Checked] = {}
-        self.fixed: list[Dated] = []
-        self.notes: list[Dated] = []
-        #: What the plan for apex left as it was.
-        self.unplanned: list[Dated] = []
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
+        self._project = checker.project
+        self._history = History(self._project)
+        self._checked: dict[Path, Checked] = {}
+        self._fixed: list[Dated] = []
+        #: The notes and leftovers of the fixes that were made, and why others were not.
+        self._said: list[Dated] = []
+        #: What the rules for the whole program found and did not fix.
+        self._unfixed: list[Dated] = []
         #: Each error with the number of rounds that came before it.
-        self.errors: list[tuple[int, FileError]] = []
+        self._errors: list[tuple[int, FileError]] = []
 
-    def replace_apex(self) -> None:
-        from codemods.migration.plan import plan
-
+    def fix_program(self) -> None:
+        """Make the fixes that span files."""
         for _ in range(_MAX_ROUNDS):
-            try:
-                with blamed_on(self.project.root, MIGRATION):
-                    planned = plan(self.project, self.survey.options)
-                    findings = [finding for finding in planned if not self._is_declined(finding)]
-            except FileError as error:
-                self.errors.append((self.history.rounds, error))
-                return
-            dated = self.history.date(findings)
-            applied = self._apply(findings)
-            fixed = set(applied.fixed)
-            self.unplanned = [entry for entry in dated if entry.finding not in fixed]
+            checked = self._checker.program()
+            self._errors += [(self._history.rounds, error) for error in checked.errors]
+            dated = self._history.date(noqa.unsilenced(self._project, checked.findings))
+            applied, declined = self._apply([entry.finding for entry in dated])
+            settled = {*applied.fixed, *declined}
+            self._unfixed = [entry for entry in dated if entry.finding not in settled]
             if not (applied.sources and applied.postponed):
                 return
 
-    def _is_declined(self, finding: Finding) -> bool:
-        """A noqa also counts on the line that ``check`` reports, in any file of the group."""
-        if is_silenced(self.project, finding):
-            return True
-        return finding.code == MIGRATION and any(
-            is_silenced(self.project, reported)
-            for rule in self.survey.rules
-            if rule.code == MIGRATION and rule.check
-            for path in {finding.path, *fixing.edits_of(finding)}
-            if (module := self.project.try_module(path))
-            for reported in rule.check(module, Program(self.project, [path]), self.survey.options)
-        )
-
-    def fix_the_rest(self, pace: Pace) -> set[Path]:
-        """Returns the files that were still changing when the rounds ran out."""
-        self.checked = self.survey.targets(pace)
-        self._recheck(
-            p for p, file in self.checked.items() if any(map(_lacks_edits, file.findings))
-        )
+    def fix_files(self, jobs: int, progress: Callable[[], None]) -> set[Path]:
+        """Make the other fixes. Gives the files that were still changing after the last round."""
+        self._checked = self._checker.files(self._project.targets, jobs, progress)
+        stale = {path for path, checked in self._checked.items() if lacks_edits(checked)}
         for _ in range(_MAX_ROUNDS):
-            changed = {source.path for source in self._apply(self._open_findings()).sources}
+            self._checked |= self._checker.files(stale)
+            applied, _ = self._apply(self._findings(self._checked.values()))
+            changed = {source.path for source in applied.sources}
             if not changed:
-                break
-            self._recheck(
-                path
-                for path, file in self.checked.items()
-                if file.findings or not changed.isdisjoint({path, *file.reads})
-            )
+                return changed
+            stale = set(Program(self._project, changed).paths) & self._project.targets
+            stale |= {path for path, checked in self._checked.items() if checked.findings}
+        self._checked |= self._checker.files(stale)
         return changed
 
-    def _recheck(self, paths: Iterable[Path]) -> None:
-        self.checked.update({path: self.survey.file(path) for path in list(paths)})
+    def _findings(self, results: Iterable[Checked]) -> list[Finding]:
+        found = {finding for checked in results for finding in checked.findings}
+        return noqa.unsilenced(self._project, sorted(found))
 
-    def _open_findings(self) -> list[Finding]:
-        return sorted({finding for file in self.checked.values() for finding in file.findings})
-
-    def _apply(self, findings: Sequence[Finding]) -> fixing.Round:
-        applied = fixing.apply(self.project, findings)
+    def _apply(self, findings: Sequence[Finding]) -> tuple[fixing.Round, set[Finding]]:
+        """Also gives the findings whose fix gave way to a fallback that changes nothing."""
+        project, history = self._project, self._history
+        declined = set()
+        applied = fixing.apply(project, findings, self._checker.options)
+        while reasons := validation.fallbacks(project, self._checker.options, applied):
+            findings = [_fall_back(f, reasons[f]) if f in reasons else f for f in findings]
+            declined |= {f for f in findings if f in reasons and not f.edits}
+            applied = fixing.apply(project, findings, self._checker.options)
         for finding, error in applied.failed.items():
             cause = f"the fix for {finding.code} was not made: {error.cause}"
             line = error.line or (finding.line if error.path == finding.path else None)
-            self.errors.append((self.history.rounds, FileError(error.path, cause, line)))
-        notes = (note for finding in applied.fixed if finding.fix for note in finding.fix.notes)
-        self.notes += self.history.date(n for n in notes if not is_silenced(self.project, n))
-        self.fixed += self.history.date(applied.fixed)
-        self.history.advance(applied.sources)
-        return applied
+            self._errors.append((history.rounds, FileError(error.path, cause, line)))
+        fixes = (finding.fix for finding in (*applied.fixed, *declined) if finding.fix)
+        said = (finding for fix in fixes for finding in (*fix.notes, *fix.leftovers))
+        self._said += history.date(noqa.unsilenced(project, said))
+        self._fixed += history.date(applied.fixed)
+        history.advance(applied.sources)
+        return applied, declined
 
     def result(self, as_written: bool) -> Result:
-        history = self.history
+        history = self._history
         goal = history.rounds if as_written else 0
-        unplanned = history.move(self.unplanned, goal)
-        reasons = [finding for finding in unplanned if finding.code == FALLBACK]
-        stuck = [finding for finding in unplanned if finding.code != FALLBACK]
-        explained = {(finding.path, finding.code) for finding in stuck}
-        found = (f for f in self._open_findings() if (f.path, f.code) not in explained)
-        errors = [(history.rounds, file.error) for file in self.checked.values() if file.error]
+        said = history.move([*self._said, *self._unfixed], goal)
+        # What `check` would now say of the whole program, unless a better reason is known.
+        program = self._checker._replace(options=self._checker.options._replace(fixing=False))
+        explained = {(finding.path, finding.code) for finding in said}
+        unexplained = [
+            f for f in self._findings([program.program()]) if (f.path, f.code) not in explained
+        ]
+        latest = [*unexplained, *self._findings(self._checked.values())]
+        found = sorted({*said, *history.move(history.date(latest), goal)})
+        errors = [(history.rounds, e) for checked in self._checked.values() for e in checked.errors]
         changes = history.changes()
-        groups = fixing.connected(fixing.edits_of(entry.finding) for entry in self.fixed).values()
+        groups = fixing.connected(entry.finding.edits for entry in self._fixed).values()
         return Result(
-            fixed=sorted(history.move(self.fixed, goal)),
-            notes=sorted({*history.move(self.notes, goal), *reasons}),
-            remaining=sorted({*stuck, *history.move(history.date(found), goal)}),
-            errors={e.path: history.move_error(e, n, goal) for n, e in (*self.errors, *errors)},
+            fixed=sorted(history.move(self._fixed, goal)),
+            notes=[finding for finding in found if is_note(finding.code)],
+            remaining=[finding for finding in found if not is_note(finding.code)],
+            errors={e.path: history.move_error(e, n, goal) for n, e in (*self._errors, *errors)},
             changes=changes,
             groups=sorted(filter(None, (sorted(group & changes.keys()) for group in set(groups)))),
         )
 
 
-def _lacks_edits(finding: Finding) -> bool:
-    """Whether it came from a worker, and must be found again here to be fixed."""
-    return finding.fix is not None and not finding.fix.edits
+def _fall_back(finding: Finding, reason: Finding) -> Finding:
+    assert finding.fix is not None
+    assert finding.fix.otherwise is not None
+    fix = finding.fix.otherwise
+    return replace(finding, fix=fix._replace(notes=[*fix.notes, reason]))

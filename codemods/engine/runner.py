@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from codemods.engine import discovery, mentions
+from codemods.engine import discovery, line_length
 from codemods.engine import passes as engine
 from codemods.engine.outcome import Change, Entry, Kind, Mode, Outcome, Result
 from codemods.engine.settings import Settings
-from codemods.engine.survey import Pace
 from codemods.files import storage
 from codemods.files.source import Cell, Source
-from codemods.findings import FALLBACK, MIGRATION, FileError, Finding
+from codemods.findings import FALLBACK, MIGRATION, FileError, Finding, Message, Place, render
 from codemods.program.project import Project
 
 
@@ -24,13 +23,18 @@ class _Run(NamedTuple):
     result: Result
 
 
-def run(found: discovery.Discovery, mode: Mode, pace: Pace) -> Outcome:
+def run(
+    found: discovery.Discovery,
+    mode: Mode,
+    jobs: int = 1,
+    progress: Callable[[], None] = lambda: None,
+) -> Outcome:
     """Nothing is written before all is worked out, and then Ctrl-C waits for the last file."""
     runs: list[_Run] = []
     for project, settings in found.projects:
         if runs:  # Freeing trees takes time, so those of the last project stay.
             runs[-1].project.forget_modules()
-        runs.append(_analyse(project, settings, mode, pace))
+        runs.append(_analyse(project, settings, mode, jobs, progress))
     if mode == "write":
         with storage.signals_held():
             failures = [_write(one.result) for one in runs]
@@ -50,7 +54,7 @@ def run_on_stdin(
     for found, settings in discovery.discover([path], overrides).projects:
         project = found if name else Project(found.root, [path], lambda root: [])
         project.update(storage.decode(path, data))
-        runs.append(_analyse(project, settings, mode, Pace()))
+        runs.append(_analyse(project, settings, mode))
     return _outcome(runs, mode, [])
 
 
@@ -62,12 +66,19 @@ def _outcome(runs: Sequence[_Run], mode: Mode, errors: Sequence[FileError]) -> O
     return Outcome(mode, files, sorted(set(entries)), changes)
 
 
-def _analyse(project: Project, settings: Settings, mode: Mode, pace: Pace) -> _Run:
+def _analyse(
+    project: Project,
+    settings: Settings,
+    mode: Mode,
+    jobs: int = 1,
+    progress: Callable[[], None] = lambda: None,
+) -> _Run:
     rules, options = settings.rules, settings.options
     if mode == "check":
-        result = engine.check(project, rules, options, pace)
+        result = engine.check(project, rules, options, jobs, progress)
     else:
-        result = engine.migrate(project, rules, options, pace, as_written=mode == "write")
+        options = options._replace(line_length=line_length.of_project(project))
+        result = engine.migrate(project, rules, options, jobs, progress, as_written=mode == "write")
     return _Run(project, settings, result)
 
 
@@ -87,19 +98,17 @@ def _write(result: Result) -> dict[Path, FileError]:
 def _entries(run: _Run, mode: Mode) -> Iterator[Entry]:
     result = run.result
 
-    notebooks = [path for path in run.project.targets if path.suffix == ".ipynb"]
-
     def cell(path: Path, line: int) -> Cell | None:
         source = _source(run, path, mode) if path.suffix == ".ipynb" else None
         return source.cell(line) if source else None
 
-    def in_cell(path: Path, line: int) -> str:
-        found = cell(path, line)
-        return f"{found.line} of cell {found.number}" if found else str(line)
+    def in_cell(place: Place) -> str:
+        found = cell(*place)
+        return f"{found.line} of cell {found.number}" if found else str(place.line)
 
-    def entry(finding: Finding, kind: Kind, message: str) -> Entry:
+    def entry(finding: Finding, kind: Kind, parts: Message) -> Entry:
         path, line = finding.path, finding.line
-        message = mentions.renumber(message, path, notebooks, in_cell)
+        message = render(parts, path, in_cell)
         return Entry(path, line, finding.column, finding.code, message, kind, cell(path, line))
 
     for finding in result.fixed:
@@ -107,9 +116,9 @@ def _entries(run: _Run, mode: Mode) -> Iterator[Entry]:
         yield entry(finding, _kind_of_fix(finding), finding.fix.summary)
     for note in result.notes:
         if not run.settings.ignores(note.code):
-            yield entry(note, Kind.REASON if note.code == FALLBACK else Kind.NOTE, note.message)
+            yield entry(note, Kind.REASON if note.code == FALLBACK else Kind.NOTE, note.parts)
     for finding in result.remaining:
-        yield entry(finding, Kind.OPEN, finding.message)
+        yield entry(finding, Kind.OPEN, finding.parts)
     for error in result.errors.values():
         yield entry(Finding(error.path, error.line or 1, 1, "", ""), Kind.ERROR, error.cause)
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import codecs
+import configparser
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from codemods.findings import Options
 from codemods.rules import Rule, all_rules
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 SECTION = "amp-migrate"
 _FIRST_NATIVE_AMP = (1, 6)
@@ -22,20 +29,20 @@ class SettingError(Exception):
 
 
 class Settings(NamedTuple):
-    """The fields are the keys of a settings file, and the options of the same names."""
+    """The fields are the options of the same names. A settings file can hold all but two."""
 
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     device_type: str = Options().device_type
-    to: str = Options().to
+    to: Literal["native", "shim"] = Options().to
     target_torch: tuple[int, int] | None = None
+    add_amp: bool = False
+    dtype: Literal["float16", "bfloat16"] = Options().dtype
 
     @property
     def options(self) -> Options:
-        return Options(
-            self.device_type, "shim" if self.to == "shim" else "native", self.target_torch
-        )
+        return Options(self.device_type, self.to, self.target_torch, self.add_amp, self.dtype)
 
     @property
     def rules(self) -> list[Rule]:
@@ -78,20 +85,19 @@ def parse(key: str, value: object) -> Any:
 
 
 def unknown(kind: str, word: str, known: Iterable[str]) -> SettingError:
-    from difflib import get_close_matches
-
     [nearest] = get_close_matches(word, list(known), n=1, cutoff=0)
     return SettingError(f"unknown {kind} {word!r}; did you mean {nearest!r}?")
 
 
-def _read(folder: Path, name: str, load: Callable[[str], object]) -> SettingsFile | None:
+def _read(
+    folder: Path, name: str, section: Callable[[Mapping[str, Any]], object]
+) -> SettingsFile | None:
     if not os.path.isfile(os.path.join(folder, name)):
         return None
     path = folder / name
     try:
-        text = _text(path)
         # A broken file that is only meant for other tools is none of our business.
-        table = load(text) if re.search(r"amp[-_]migrate", text) else None
+        table = section(load_tables(path)) if re.search(r"amp[-_]migrate", _text(path)) else None
         return None if table is None else SettingsFile(folder, _settings(table))
     except (OSError, ValueError, SettingError) as error:
         raise SettingError(f"{path}: {error}") from error
@@ -103,28 +109,28 @@ def _text(path: Path) -> str:
     return path.read_text("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
-def _toml(text: str) -> object:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    tools = tomllib.loads(text).get("tool")
-    return _section(tools) if isinstance(tools, dict) else None
-
-
-def _ini(text: str) -> object:
-    import configparser
-
+def load_tables(path: Path) -> Mapping[str, Any]:
+    """The contents of a TOML or INI file. Raises OSError, ValueError or SettingError."""
+    if path.suffix == ".toml":
+        return tomllib.loads(_text(path))
     # Keys under [DEFAULT] are for other tools, so no section is given that role.
     parser = configparser.ConfigParser(
         interpolation=None, default_section="", inline_comment_prefixes=("#", ";")
     )
     try:
-        parser.read_string(text, source="setup.cfg")
+        parser.read_string(_text(path), source=path.name)
     except configparser.Error as error:
         raise SettingError(" ".join(error.message.split())) from error
-    table = _section({name: dict(parser[name]) for name in parser.sections()})
+    return {name: dict(parser[name]) for name in parser.sections()}
+
+
+def _toml(tables: Mapping[str, Any]) -> object:
+    tools = tables.get("tool")
+    return _section(tools) if isinstance(tools, dict) else None
+
+
+def _ini(tables: Mapping[str, Any]) -> object:
+    table = _section(tables)
     for key, value in table.items() if isinstance(table, dict) else ():
         if re.match(r"""[\s\[]*["']""", value):
             raise SettingError(f"{key}: values in setup.cfg take no quotes or brackets")

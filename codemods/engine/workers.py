@@ -1,4 +1,4 @@
-"""Do one task for each of many numbers, in other processes."""
+"""Do one task for each of many files, in other processes."""
 
 from __future__ import annotations
 
@@ -8,47 +8,33 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from codemods.files import limits
 
 T = TypeVar("T")
 
-#: Some sandboxes allow no processes, and a worker may be killed for its memory.
-FAILURES = (futures.BrokenExecutor, NotImplementedError, OSError)
 # Neighbouring files import the same modules, so a worker takes a run of them.
-_BATCH = 100
-
-
-def are_forked() -> bool:
-    """Whether a worker starts with all that this process has imported and read."""
-    return multiprocessing.get_start_method() == "fork"
-
-
-@contextmanager
-def started(
-    count: int, task: Callable[[int], T]
-) -> Iterator[Callable[[Sequence[int]], Iterator[T]]]:
-    """Gives a function from numbers to their results, in order. Both may raise ``FAILURES``."""
-
-    def results(numbers: Sequence[int]) -> Iterator[T]:
-        batches = (numbers[start : start + _BATCH] for start in range(0, len(numbers), _BATCH))
-        return chain.from_iterable(pool.map(_do, batches))
-
-    pool = futures.ProcessPoolExecutor(count, initializer=_start, initargs=(task,))
-    try:
-        yield results
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
+_BATCH = 50
 # Set in worker processes only.
-_task: Callable[[int], Any]
+_task: Callable[[Path], Any]
 
 
-def _start(task: Callable[[int], Any]) -> None:
+def results(
+    task: Callable[[Path], T], paths: Sequence[Path], count: int
+) -> Iterator[tuple[Path, T]]:
+    """Stops early if a sandbox allows no processes, or a worker is killed for its memory."""
+    with suppress(futures.BrokenExecutor, NotImplementedError, OSError):
+        pool = futures.ProcessPoolExecutor(count, initializer=_start, initargs=(task,))
+        try:
+            yield from zip(paths, pool.map(_do, paths, chunksize=_BATCH), strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _start(task: Callable[[Path], Any]) -> None:
     global _task
     _task = task
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
@@ -62,6 +48,6 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _do(numbers: Sequence[int]) -> list[Any]:
+def _do(path: Path) -> Any:
     with limits.room_to_recurse():
-        return [_task(number) for number in numbers]
+        return _task(path)

@@ -104,6 +104,10 @@ class Source:
         """Where a line of ``text`` lies, if this is a notebook."""
         return None
 
+    def command(self, line: int) -> str | None:
+        """The shell command or magic that a line of ``text`` stands for, in a notebook."""
+        return None
+
     def parse(self, excerpt: str | None = None) -> ast.Module:
         """The whole text, or parts of it that keep their line numbers. Raises FileError."""
         text = self.text if excerpt is None else excerpt

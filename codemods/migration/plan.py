@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from codemods.findings import Finding, Options
+from codemods.findings import Finding, Fix, Options
 from codemods.migration.apex.groups import Group, find_groups
 from codemods.migration.apex.requirements import requirement_notes
 from codemods.migration.apex.to_shim import swap_imports
@@ -32,7 +32,7 @@ def plan(project: Project, options: Options) -> list[Finding]:
             summary = (
                 "native torch.amp" if is_used else "dropped an import of amp that nothing called"
             )
-            findings += _offer(outcome, summary, group, project)
+            findings += _offer(outcome, summary, group, project, _fallback(group, project, options))
             native.update(group.files)
     for group, reason in fallbacks:
         group.files = [file for file in group.files if file not in native]
@@ -63,11 +63,18 @@ def _try_native(group: Group, project: Project, options: Options) -> Patch | Fin
         return program.module(obstacle.node).finding(obstacle.node, "APEX002", str(obstacle))
 
 
-def _to_shim(group: Group, reason: Finding, project: Project, options: Options) -> Patch:
+def _fallback(group: Group, project: Project, options: Options) -> Fix:
+    if not any(file.on_apex for file in group.files):
+        return Fix("", {})
+    patch = _to_shim(group, None, project, options)
+    return patch.finish("amp_shim in place of apex")._replace(leftovers=patch.leftovers)
+
+
+def _to_shim(group: Group, reason: Finding | None, project: Project, options: Options) -> Patch:
     patch = Patch(_program(group, project))
     for file in group.files:
         swap_imports(file, patch)
-    patch.notes.append(reason)
+    patch.notes += filter(None, [reason])
     _report_backward_elsewhere(group, patch)
     if not options.supports(2, 4):
         patch.note(group.lead.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
@@ -98,9 +105,11 @@ def _check_readable(group: Group, program: Program) -> None:
             )
 
 
-def _offer(patch: Patch, summary: str, group: Group, project: Project) -> Iterator[Finding]:
+def _offer(
+    patch: Patch, summary: str, group: Group, project: Project, otherwise: Fix | None = None
+) -> Iterator[Finding]:
     patch.notes += requirement_notes(project.root, group.lead.module.path)
-    fix = patch.finish(summary)
+    fix = patch.finish(summary)._replace(otherwise=otherwise)
     outside = sorted(set(fix.edits) - project.targets)
     mine = [file for file in group.files if file.module.path in project.targets]
     if outside:

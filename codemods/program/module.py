@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from codemods.files.source import Source
-from codemods.findings import Finding, Fix
+from codemods.findings import Finding, Fix, Message, Place
 from codemods.program.scopes import Function, Index, Scope
 
 if TYPE_CHECKING:
@@ -113,6 +113,11 @@ class Module:
             (node.end_lineno, self.source.column(node.end_lineno, node.end_col_offset)),
         )
 
-    def finding(self, node: ast.AST, code: str, message: str, fix: Fix | None = None) -> Finding:
+    def place(self, node: ast.AST) -> Place:
+        return Place(self.path, getattr(node, "lineno", 1))
+
+    def finding(
+        self, node: ast.AST, code: str, message: Message, fix: Fix | None = None
+    ) -> Finding:
         line, offset = getattr(node, "lineno", 1), getattr(node, "col_offset", 0)
         return Finding(self.path, line, self.source.column(line, offset) + 1, code, message, fix)

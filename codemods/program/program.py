@@ -30,7 +30,7 @@ class Program:
 
     def __init__(self, project: Project, seeds: Iterable[Path]) -> None:
         self.project = project
-        self._seeds = list(seeds)
+        self.seeds = list(seeds)
         self._results: dict[object, object] = {}
         self._owners: dict[ast.AST, Module] = {}
         self._readers = cache(self._index_readers)
@@ -51,7 +51,7 @@ class Program:
 
     @cached_property
     def paths(self) -> list[Path]:
-        above = closure(self._seeds, self.project.importers_of)
+        above = closure(self.seeds, self.project.importers_of)
         return sorted(closure(above, self.project.imported_by))
 
     @cached_property

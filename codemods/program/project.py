@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property
-from itertools import tee
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,7 +18,6 @@ from codemods.files.source import Source
 from codemods.files.walk import is_apex_package
 from codemods.findings import FileError
 from codemods.program.module import Module
-from codemods.program.search import as_test
 from codemods.program.syntax import statements_under
 
 # A file of one of these names, deep in a project, is not what `import torch` means.
@@ -38,13 +37,9 @@ class Project:
         self.root = root
         self.targets = frozenset(targets)
         self._walk = walk
-        #: Since this was last cleared, each file whose module was asked for, and each folder from
-        #: which an import was looked up.
-        self.reads: set[Path] = set()
         self._sources: dict[Path, Source] = {}
         #: The sources that differ from the disk.
         self._updates: dict[Path, Source] = {}
-        self._searches: dict[str, Iterator[Path]] = {}
         self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
         self._imported: dict[Path, frozenset[Path]] = {}
@@ -57,7 +52,7 @@ class Project:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker process gets the edits so far, and reads and parses for itself."""
-        return vars(self.narrowed(self.targets)) | {"_modules": None}
+        return vars(self.narrowed(self.targets)) | {"_modules": None, "_sources": self._updates}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _modules=WeakValueDictionary())
@@ -65,8 +60,8 @@ class Project:
     def narrowed(self, targets: Iterable[Path]) -> Project:
         """The same text with other targets."""
         project = Project(self.root, targets, self._walk)
-        for source in self._updates.values():
-            project.update(source)
+        project._sources, project._updates = dict(self._sources), dict(self._updates)
+        project._imported = dict(self._imported)
         return project
 
     @cached_property
@@ -81,9 +76,13 @@ class Project:
             self._sources[path] = storage.read(path)
         return self._sources[path]
 
+    def readable(self, paths: Iterable[Path]) -> Iterator[Source]:
+        for path in paths:
+            with suppress(FileError):
+                yield self.source(path)
+
     def module(self, path: Path) -> Module:
         """The parsed file. Raises FileError."""
-        self.reads.add(path)
         module = self._recent.pop(path, None) or self._modules.get(path) or self._parse(path)
         self._recent[path] = module
         return module
@@ -108,7 +107,6 @@ class Project:
         """Let later analysis see new text, which is not on disk yet."""
         self._sources[source.path] = self._updates[source.path] = source
         self._failures.pop(source.path, None)
-        self._searches.clear()
         self._imported.pop(source.path, None)
         self._importers.clear()
         vars(self).pop("_all_sources", None)
@@ -127,12 +125,7 @@ class Project:
 
     def search(self, pattern: str) -> Iterator[Path]:
         """The readable files whose text matches a regular expression."""
-        if pattern not in self._searches:
-            holds = cache(as_test(pattern))  # Many files are copies of another.
-            self._searches[pattern] = (s.path for s in self._all_sources if holds(s.text))
-        # Most callers stop at the first match. The next goes on from there.
-        self._searches[pattern], found = tee(self._searches[pattern])
-        return found
+        return (source.path for source in self._all_sources if re.search(pattern, source.text))
 
     def containing(self, word: str) -> Iterator[Path]:
         """The readable files whose text holds ``word``. This only picks the files to parse."""
@@ -140,11 +133,7 @@ class Project:
 
     @cached_property
     def _all_sources(self) -> list[Source]:
-        sources = []
-        for path in self.paths:
-            with suppress(FileError):
-                sources.append(self.source(path))
-        return sources
+        return list(self.readable(self.paths))
 
     def imported_by(self, path: Path) -> frozenset[Path]:
         """The files that the import statements of one file run, be they ignored or not."""
@@ -169,7 +158,6 @@ class Project:
 
     def locate(self, importer: Path, dotted: str, level: int = 0) -> Path | None:
         """The file or folder that an import means, or None if it is not the project's."""
-        self.reads.add(importer.parent)
         parts = dotted.split(".") if dotted else []
         if level:
             folders = importer.parents

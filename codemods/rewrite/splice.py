@@ -13,12 +13,13 @@ from codemods.files.diff import LocalMatcher
 from codemods.files.source import line_end, split_lines
 from codemods.findings import FileError
 from codemods.program.module import Module
+from codemods.rewrite import long_lines
 from codemods.rewrite.folding import Folding
 from codemods.rewrite.snippets import Snippets
 from codemods.rewrite.transform import Transform
 
 
-def apply(module: Module, edits: Iterable[Edit]) -> str:
+def apply(module: Module, edits: Iterable[Edit], line_length: int | None = None) -> str:
     """The module's text after ``edits``. Equal edits count once. Raises FileError."""
     edits = list(dict.fromkeys(edits))
     if not edits:
@@ -36,6 +37,9 @@ def apply(module: Module, edits: Iterable[Edit]) -> str:
         cause = f"libcst cannot handle the code here: {' '.join(str(error).split()[:20])}"
         raise FileError(module.path, cause, edits[0].node.lineno) from error
     text = folding.unfold("".join(edited))
+    if line_length:
+        new = module.source.with_text(text)
+        text = long_lines.fold(module.source, new, line_length, _indent_unit(module))
     return re.sub(r"(?:\r\n|\r|\n)\Z", "", text) if open_end else text
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.program.search import Trigger
 
 
 class Rule(NamedTuple):
@@ -19,10 +18,22 @@ class Rule(NamedTuple):
     name: str
     #: The user's page, in Markdown. Its first paragraph is the summary.
     doc: str
-    #: The rule runs on a file only if all of these hold for its text.
-    triggers: Sequence[Trigger] = ()
-    #: None for a code that only appears among the notes of another rule's fix.
+    #: The rule concerns the files that hold any of these words, or all files if there are none.
+    triggers: Sequence[str] = ()
     check: Callable[[Module, Program, Options], Iterable[Finding]] | None = None
+    #: In place of ``check``, for a rule whose fix spans files. The program's seeds are the
+    #: files that the rule concerns.
+    check_program: Callable[[Program, Options], Iterable[Finding]] | None = None
+    #: Whether a ``noqa`` comment that names no code silences the rule.
+    obeys_bare_noqa: bool = True
+
+    @property
+    def is_note(self) -> bool:
+        """Whether the code only appears among what other rules say."""
+        return not (self.check or self.check_program)
+
+    def concerns(self, text: str) -> bool:
+        return not self.is_note and any(word in text for word in self.triggers or [""])
 
     @property
     def summary(self) -> str:
@@ -42,6 +53,13 @@ def all_rules() -> dict[str, Rule]:
                 doc=(module.__doc__ or "").strip(),
                 triggers=getattr(module, "TRIGGERS", ()),
                 check=getattr(module, "check", None),
+                check_program=getattr(module, "check_program", None),
+                obeys_bare_noqa=getattr(module, "OBEYS_BARE_NOQA", True),
             )
         )
     return {rule.code: rule for rule in sorted(rules, key=lambda rule: rule.code)}
+
+
+def is_note(code: str) -> bool:
+    """A note tells the user something, and does not affect the exit status."""
+    return code in all_rules() and all_rules()[code].is_note

@@ -29,20 +29,41 @@ shown to train the same, only the import changes, to `amp_shim`, and APEX002 giv
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
-from codemods.findings import Finding, Options
-from codemods.migration.apex.parts import catalogue
+from codemods.findings import Finding, Options, Place
+from codemods.migration.plan import plan
 from codemods.program.module import Module
 from codemods.program.names import import_path, qualified, within
 from codemods.program.program import Program
+from codemods.program.project import Project
 
 CODE = "APEX001"
-TRIGGERS = (catalogue.MENTION, catalogue.may_import)
+TRIGGERS = ("apex", "amp_shim", "scale_loss", "amp.")
+# Imports often carry one for other linters. It must not stop a migration.
+OBEYS_BARE_NOQA = False
 MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project to replace it"
 
 
-def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+def check_program(program: Program, options: Options) -> Iterator[Finding]:
+    project = program.project
+    if not options.fixing:
+        yield from _imports_in(project, program.seeds)
+        return
+    for finding in plan(project, options):
+        imports = _imports_in(project, finding.edits)
+        yield replace(finding, related=[Place(found.path, found.line) for found in imports])
+
+
+def _imports_in(project: Project, paths: Iterable[Path]) -> Iterator[Finding]:
+    for source in project.readable(paths):
+        if "apex" in source.text and (module := project.try_module(source.path)):
+            yield from _first_import(module)
+
+
+def _first_import(module: Module) -> Iterator[Finding]:
     imports = [a for a in module.nodes(ast.alias) if within(import_path(module, a), "apex")]
     if not imports:
         return  # An `amp` that another file hands on is reported at that file's import.

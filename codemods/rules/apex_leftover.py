@@ -22,7 +22,7 @@ from codemods.program.module import Module
 from codemods.program.program import Program
 
 CODE = "APEX005"
-TRIGGERS = (catalogue.MENTION, catalogue.may_import_part)
+TRIGGERS = ("apex", "amp_C")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

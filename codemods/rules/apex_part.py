@@ -42,7 +42,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from codemods.findings import FALLBACK, Finding, Fix, Options
-from codemods.migration.apex.parts import catalogue
 from codemods.program.module import Module
 from codemods.program.program import Program
 
@@ -51,7 +50,7 @@ if TYPE_CHECKING:
     from codemods.migration.apex.parts.plan import Plan
 
 CODE = "APEX004"
-TRIGGERS = (catalogue.MENTION, catalogue.may_import_part)
+TRIGGERS = ("apex", "amp_C")
 _CHANGED_MEANING = "APEX003"
 
 

@@ -25,15 +25,13 @@ write.
 
 from __future__ import annotations
 
-import re
-
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.views import candidates, findings
 
 CODE = "VIEW002"
-TRIGGERS = ("|".join(map(re.escape, candidates.TRIGGERS)),)
+TRIGGERS = candidates.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> list[Finding]:

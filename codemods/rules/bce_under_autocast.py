@@ -26,8 +26,7 @@ from codemods.program.program import Program
 from codemods.training.flow import mentions
 
 CODE = "AMP007"
-# Either name, where it may be called or imported as another. A literal in front is found quickest.
-TRIGGERS = (r"ss(?:(?<=BCELoss)|(?<=binary_cross)_entropy)[\s\\)]*(?:[(#]|\bas\b)",)
+TRIGGERS = ("BCELoss", "binary_cross_entropy")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

@@ -34,7 +34,7 @@ from codemods.program.scopes import Function, Try, bound_name
 from codemods.training.flow import is_false, keyword, last_name, mentions, rebuilt_call
 
 CODE = "AMP009"
-TRIGGERS = (r"cuda(?:\s*\.\s*amp|\s+import\b)", "autocast|GradScaler|custom_[fb]wd|import.*amp")
+TRIGGERS = ("cuda",)
 _SINCE = {"autocast": (2, 3), "GradScaler": (2, 3), "custom_fwd": (2, 4), "custom_bwd": (2, 4)}
 #: Fields of a node in which the class is only looked at.
 _INERT = ("annotation", "returns", "slice", "test")

@@ -30,10 +30,10 @@ from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.training.conditions import tests
 from codemods.training.flow import keyword, last_name
-from codemods.training.numbers import HALF_MAX, may_fill_with_large_number, number
+from codemods.training.numbers import HALF_MAX, number
 
 CODE = "AMP008"
-TRIGGERS = (may_fill_with_large_number,)
+TRIGGERS = ("fill", "full")
 #: For each operation, the position of the value in the form that is a method.
 _FILLS = {"masked_fill": 1, "index_fill": 2, "fill": 0, "full_like": 0, "new_full": 1}
 

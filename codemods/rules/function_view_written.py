@@ -22,15 +22,13 @@ Function's input.
 
 from __future__ import annotations
 
-import re
-
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.views import candidates, findings
 
 CODE = "VIEW003"
-TRIGGERS = ("|".join(map(re.escape, candidates.TRIGGERS)),)
+TRIGGERS = candidates.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> list[Finding]:

@@ -28,11 +28,10 @@ from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.training.flow import last_name, loops, mentions, values
-from codemods.training.scalers import SCALER_TRIGGER
 from codemods.training.timeline import Event, Kind, Timeline, own_statement, scaler_of
 
 CODE = "AMP004"
-TRIGGERS = (SCALER_TRIGGER, "step")
+TRIGGERS = ("scale", "Scale")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

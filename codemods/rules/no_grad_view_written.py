@@ -15,15 +15,13 @@ should, take the view outside the block. If not, move the write inside.
 
 from __future__ import annotations
 
-import re
-
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.views import candidates, findings
 
 CODE = "VIEW004"
-TRIGGERS = ("|".join(map(re.escape, candidates.TRIGGERS)),)
+TRIGGERS = candidates.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> list[Finding]:

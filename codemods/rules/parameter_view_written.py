@@ -16,15 +16,13 @@ Nothing is reported in a file that turns `requires_grad` off, since the paramete
 
 from __future__ import annotations
 
-import re
-
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.views import candidates, findings
 
 CODE = "VIEW005"
-TRIGGERS = ("|".join(map(re.escape, candidates.TRIGGERS)),)
+TRIGGERS = candidates.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> list[Finding]:

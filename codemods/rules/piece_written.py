@@ -27,15 +27,13 @@ that the write has to reach. The message says what to do.
 
 from __future__ import annotations
 
-import re
-
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.views import candidates, findings
 
 CODE = "VIEW001"
-TRIGGERS = ("|".join(map(re.escape, candidates.TRIGGERS)),)
+TRIGGERS = candidates.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> list[Finding]:

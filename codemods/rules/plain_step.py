@@ -32,11 +32,10 @@ from codemods.edits import Replace
 from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.scalers import SCALER_TRIGGER
 from codemods.training.timeline import Event, Kind, Timeline, exclude, own_statement, scaler_of
 
 CODE = "AMP002"
-TRIGGERS = (SCALER_TRIGGER, "step")
+TRIGGERS = ("scale", "Scale")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

@@ -34,10 +34,10 @@ from codemods.program.program import Program
 from codemods.training import flow
 from codemods.training.conditions import tests
 from codemods.training.flow import Loop, last_name
-from codemods.training.scalers import SCALER_TRIGGER, Scalers, is_optimizer
+from codemods.training.scalers import Scalers, is_optimizer
 
 CODE = "AMP005"
-TRIGGERS = (SCALER_TRIGGER, "GradScaler")
+TRIGGERS = ("GradScaler",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
@@ -47,10 +47,11 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
             continue
         if found := _repeating_loop(module, call):
             other, loop = found
-            place = f"line {loop.lineno}" if other is module else f"{other.path.name}:{loop.lineno}"
             message = (
-                f"the loop at {place} builds a new GradScaler on every pass, which forgets the "
-                "loss scale; build it once, beside the optimizer"
+                "the loop at ",
+                other.place(loop),
+                " builds a new GradScaler on every pass, which forgets the loss scale; build it "
+                "once, beside the optimizer",
             )
             yield module.finding(call, CODE, message)
 

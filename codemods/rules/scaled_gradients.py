@@ -37,11 +37,10 @@ from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.names import qualified
 from codemods.program.program import Program
-from codemods.training.scalers import SCALER_TRIGGER
 from codemods.training.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
 
 CODE = "AMP001"
-TRIGGERS = (SCALER_TRIGGER, "backward|step")
+TRIGGERS = ("scale", "Scale")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

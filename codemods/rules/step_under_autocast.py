@@ -36,7 +36,7 @@ from codemods.training import flow
 from codemods.training.scalers import Scalers, is_optimizer
 
 CODE = "AMP006"
-TRIGGERS = ("autocast", r"step\s*\(")
+TRIGGERS = ("autocast",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
@@ -51,7 +51,9 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
             repeats = any(module.contains(found.node, loop) for loop in flow.loops(module, call))
             passes = "later passes of this loop run" if repeats else "a forward after it would run"
             message = (
-                f"the optimizer steps inside the autocast of line {found.node.lineno}, so {passes} "
-                "on cached, old weights; keep only the forward pass and the loss in it"
+                "the optimizer steps inside the autocast of ",
+                module.place(found.node),
+                f", so {passes} on cached, old weights; keep only the forward pass and the loss "
+                "in it",
             )
             yield module.finding(call, CODE, message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.findings import Finding
+from codemods.findings import Finding, Message, join
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.syntax import arguments, is_constant
@@ -30,26 +30,27 @@ def _findings(program: Program, module: Module) -> list[Finding]:
     for node in analysis.faults:
         remedy = remedies.of(node)
         code, problem = _problem(program, node, analysis.writes[node])
-        found.append(module.finding(node, code, f"{problem}; {remedy.advice}", remedy.fix))
+        found.append(module.finding(node, code, join(problem, "; ", remedy.advice), remedy.fix))
     return [*found, *_parameter_findings(analysis)]
 
 
-def _problem(program: Program, node: ast.expr, writes: list[Write]) -> tuple[str, str]:
+def _problem(program: Program, node: ast.expr, writes: list[Write]) -> tuple[str, Message]:
     name, cut = f"`{shortened(ast.unparse(node))}`", main_cut(writes)
-    source = f"the {cut.operation}" if cut.origin is not Origin.FUNCTION else cut.operation
-    source += f" on line {cut.node.lineno}"
-    if program.module(cut.node) is not program.module(node):
-        source += f" of {program.module(cut.node).path.name}"
+    operation = f"the {cut.operation}" if cut.origin is not Origin.FUNCTION else cut.operation
+    source = f"{operation} on ", program.module(cut.node).place(cut.node)
     how = "written in place" if writes[0].steps else "written in place by the callee"
     if not any(write.refused for write in writes):
-        lines = [use.lineno for write in writes for use in write.invalidated.values() if use]
-        use = f"used on line {min(lines)}" if lines else "needed for `backward`"
-        return "VIEW002", f"{name} is {how}, but a view of it from {source} is still {use}"
+        uses = (use for write in writes for use in write.invalidated.values() if use)
+        places = [program.module(use).place(use) for use in uses]
+        use = ("used on ", min(places)) if places else "needed for `backward`"
+        return "VIEW002", join(
+            f"{name} is {how}, but a view of it from ", source, " is still ", use
+        )
     if cut.origin is Origin.NO_GRAD:
-        return "VIEW004", f"{name} is an untracked view from {source} and is {how}"
+        return "VIEW004", join(f"{name} is an untracked view from ", source, f" and is {how}")
     if cut.origin is Origin.FUNCTION:
-        return "VIEW003", f"{name} is a view returned by {source} and is {how}"
-    return "VIEW001", f"{name} is a piece from {source} and is {how}"
+        return "VIEW003", join(f"{name} is a view returned by ", source, f" and is {how}")
+    return "VIEW001", join(f"{name} is a piece from ", source, f" and is {how}")
 
 
 def _parameter_findings(analysis: Analysis) -> Iterator[Finding]:
@@ -63,8 +64,9 @@ def _parameter_findings(analysis: Analysis) -> Iterator[Finding]:
     for node, (cut, use) in analysis.stale.items():
         if use and analysis.is_reported(node) and analysis.is_reported(use):
             message = (
-                f"this {cut.operation} of a parameter runs once, but a piece is used on line "
-                f"{use.lineno} after the optimizer's step; take the pieces in each forward pass"
+                f"this {cut.operation} of a parameter runs once, but a piece is used on ",
+                module.place(use),
+                " after the optimizer's step; take the pieces in each forward pass",
             )
             yield module.finding(node, "VIEW006", message)
 

@@ -1,10 +1,11 @@
 """Small rules with plain fixes, so that these tests depend on no real rule."""
 
 import ast
+from functools import partial
 
 from codemods.edits import Insert, Replace, Wrap
 from codemods.findings import Fix
-from codemods.rules import Rule
+from codemods.rules import Rule, all_rules
 
 
 def calls(module, name):
@@ -26,7 +27,7 @@ def complain(module, program, options):
 def rename_in_pairs(module, program, options):
     """`pair()` and the `partner()` of the file `other` change together, and gain a line."""
     for call in calls(module, "pair"):
-        other = module.project.module(module.project.locate(module.path, "other"))
+        other = program.project.module(program.project.locate(module.path, "other"))
         edits = {
             module.path: [Replace(call.func, "paired"), Insert(module.tree.body[0], "prepare()")],
             other.path: [Replace(partner.func, "partnered") for partner in calls(other, "partner")],
@@ -48,3 +49,14 @@ RULES = [
     Rule("TEST004", "wrap", "Calls `begin`.", ["begin"], wrap),
 ]
 PAIR = {"main.py": "import other\npair()\n", "other.py": "partner()\n"}
+
+
+def plan_with(monkeypatch, plan):
+    """Let `plan(project, options)` give the findings of APEX001 when files are fixed."""
+
+    rule = all_rules()["APEX001"]._replace(triggers=(), check_program=partial(_planned, plan))
+    monkeypatch.setitem(all_rules(), rule.code, rule)
+
+
+def _planned(plan, program, options):
+    return plan(program.project, options) if options.fixing else []

@@ -11,12 +11,11 @@ import pytest
 
 from codemods.edits import Insert, Replace
 from codemods.engine import passes as engine
-from codemods.engine import survey
+from codemods.engine import checking
 from codemods.findings import Finding, Fix, Options
-from codemods.migration import plan as migration
 from codemods.report import reference
 from codemods.rules import all_rules
-from tests.tool.rules import PAIR
+from tests.tool.rules import PAIR, plan_with
 
 COMMAND = [sys.executable, "-c", "from codemods.cli import main; main()"]
 APEX = "from apex import amp\n"
@@ -67,6 +66,7 @@ def test_no_files_is_clean(folder):
         (["--device-type", "cuda:0", "."], "such as cuda or cpu"),
         (["--target-torch", "new", "."], "such as 1.13"),
         (["--target-torch", "1.4", "."], "came with 1.6"),
+        (["--dtype", "bfloat16", "."], "only applies with --add-amp"),
         (["explain", "APEX01"], "did you mean 'APEX00"),
     ],
 )
@@ -96,11 +96,13 @@ def test_select_and_ignore(folder, arguments, codes):
 
 def test_options_reach_the_plan(folder, monkeypatch):
     seen = []
-    monkeypatch.setattr(migration, "plan", lambda project, options: seen.append(options) or [])
+    plan_with(monkeypatch, lambda project, options: seen.append(options) or [])
     folder.write({"a.py": APEX})
     folder.run("--to", "shim", "--device-type", "cpu", "--target-torch", "1.13.1+cu117", ".")
     folder.run("--ignore", "APEX", ".")
-    assert seen == [Options("cpu", "shim", (1, 13))]
+    assert seen == [Options("cpu", "shim", (1, 13), line_length=79)]
+    folder.run("--add-amp", "--dtype", "bfloat16", ".")
+    assert (seen[-1].add_amp, seen[-1].dtype) == (True, "bfloat16")
 
 
 @pytest.fixture
@@ -123,7 +125,7 @@ def planned(folder, monkeypatch):
             at("stuck.py", "APEX001", "half a group"),
         ]
 
-    monkeypatch.setattr(migration, "plan", plan)
+    plan_with(monkeypatch, plan)
     folder.write(dict.fromkeys(("native.py", "shim.py", "stuck.py"), f"{APEX}x()\n"))
     folder.write({"stays.py": "import amp_shim\nx()\nold()\n"})
     return folder
@@ -161,17 +163,19 @@ def test_diff_reports_the_lines_on_disk_beside_the_patch(planned):
 
 
 def test_notes_leave_the_exit_status_alone(planned):
-    planned.write({"stuck.py": "from apex import amp  # noqa: APEX001\nx()\n"})
+    planned.write({"stuck.py": "x()\nx()  # noqa: APEX001\n"})
     result = planned.run("--format", "json", ".")
     assert {entry["status"] for entry in json.loads(result.stdout)} == {"fixed", "note"}
     assert result.exit_code == 0
 
 
-def test_noqa_on_the_import_declines_a_migration(planned):
-    text = "from apex import amp  # noqa: APEX001\nx()\n"
-    planned.write({"native.py": text})
-    assert "native.py" not in planned.run(".").stdout
-    assert planned.read("native.py") == text
+def test_noqa_on_any_import_declines_a_migration(folder):
+    main = f"{APEX}import loop\nmodel, opt = amp.initialize(model, opt)\n"
+    loop = "from apex import amp  # noqa: APEX001\nwith amp.scale_loss(x, o) as s: s.backward()\n"
+    folder.write({"main.py": main, "loop.py": loop})
+    before = folder.snapshot()
+    assert folder.run(".").exit_code == 1
+    assert folder.snapshot() == before
 
 
 @pytest.mark.parametrize(
@@ -258,7 +262,7 @@ def on_a_terminal(*arguments, **environment):
 
 
 def test_colour_and_progress_only_on_a_terminal(folder):
-    folder.write({"a.py": APEX} | {f"{n}.py": "" for n in range(survey.FILES_PER_WORKER)})
+    folder.write({"a.py": APEX} | {f"{n}.py": "" for n in range(checking.FILES_PER_WORKER)})
     piped = subprocess.run([*COMMAND, "check"], capture_output=True)
     assert b"\x1b" not in piped.stdout + piped.stderr
     assert b"Checking" not in piped.stderr

@@ -11,14 +11,13 @@ from functools import partial
 import pytest
 
 from codemods.edits import Insert, Remove, Replace
-from codemods.engine import discovery, survey, workers
+from codemods.engine import checking, discovery, workers
 from codemods.engine import passes as engine
 from codemods.files.source import Source
-from codemods.findings import Finding, Fix, Options
-from codemods.migration import plan as migration
+from codemods.findings import Finding, Fix, Options, Place
 from codemods.program.project import Project
 from codemods.rules import Rule, all_rules
-from tests.tool.rules import PAIR, RULES, calls
+from tests.tool.rules import PAIR, RULES, calls, plan_with
 
 
 def migrate(folder, files, *extra, **options):
@@ -68,7 +67,7 @@ def test_a_plan_that_fails_in_one_file_changes_neither(folder, monkeypatch):
         edits = {a.path: [Remove(a.tree.body[0])], b.path: [Insert(b.tree.body[0], "1 +")]}
         return [Finding(a.path, 1, 1, "APEX001", "gone", Fix("native", edits))]
 
-    monkeypatch.setattr(migration, "plan", plan)
+    plan_with(monkeypatch, plan)
     folder.write({"a.py": "from apex import amp\n", "b.py": "x()\n", "c.py": "old()\n"})
     before = folder.snapshot()
     result = folder.run(".")
@@ -85,13 +84,15 @@ def test_fixes_that_never_end_are_withdrawn(folder):
     assert "coming to an end" in str(*result.errors.values())
 
 
-def test_lines_in_a_message_follow_their_code(folder):
-    main = "import other\npair()\nbad('line 3, main.py:3, line 3 of main.py, other.py:1')\n"
-    [finding] = migrate(folder, {**PAIR, "main.py": main}, as_written=False).remaining
-    assert (finding.line, finding.message) == (
-        3,
-        "line 2, main.py:2, line 2 of main.py, other.py:1",
-    )
+def test_places_in_a_message_follow_their_code_and_its_text_stays(folder):
+    def point(module, program, options):
+        for call in calls(module, "here"):
+            places = module.place(call), ", ", Place(module.path.with_name("other.py"), 1)
+            yield module.finding(call, "MORE", ("line 3 is ", *places))
+
+    files = {**PAIR, "main.py": "import other\nhere()\npair()\n"}
+    [finding] = migrate(folder, files, point, as_written=False).remaining
+    assert (finding.line, finding.message) == (2, "line 3 is line 2, line 1 of other.py")
 
 
 def test_a_rule_that_crashes_stops_no_other(folder):
@@ -118,11 +119,11 @@ def test_a_later_round_checks_only_what_could_have_changed(folder):
     def watch(module, program, options):
         seen.append(module.path.name)
         if module.path.name == "reader.py":
-            other = module.project.module(module.path.with_name("a.py"))
+            other = program.project.module(module.path.with_name("a.py"))
             if calls(other, "new"):
                 yield module.finding(module.tree.body[0], "MORE", "a.py has changed")
 
-    result = migrate(folder, {"a.py": "old()", "reader.py": "x", "idle.py": "x"}, watch)
+    result = migrate(folder, {"a.py": "old()", "reader.py": "import a", "idle.py": "x"}, watch)
     assert sorted(seen) == ["a.py", "a.py", "idle.py", "reader.py", "reader.py"]
     assert [finding.message for finding in result.remaining] == ["a.py has changed"]
 
@@ -174,37 +175,10 @@ def test_a_bare_noqa_does_not_hide_apex(folder):
     assert folder.flagged() == ["a.py"]
 
 
-def test_copies_of_a_file_share_the_search_and_are_each_checked(folder):
-    searched = []
-
-    def trigger(text):
-        searched.append(text)
-        return "old" in text
-
-    folder.write({"a.py": "old()\n", "b.py": "x\n", "copy/a.py": "old()\n", "copy/b.py": "x\n"})
-    [project] = discovery.projects([folder.path])
-    result = engine.check(project, [RULES[0]._replace(triggers=[trigger])], Options())
-    assert {f.path for f in result.remaining} == {folder.path / "a.py", folder.path / "copy/a.py"}
-    assert searched == ["old()\n", "x\n"]
-
-
-@pytest.mark.parametrize("jobs", [1, 2])
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_copy_is_not_cleared_by_its_twin_where_its_place_or_bytes_matter(
-    folder, monkeypatch, jobs
-):
-    user = "from helper import cut\n\ndef f(x):\n    a, b = cut(x)\n    a *= 2\n    return a\n"
-    helper = "import torch\n\ndef cut(x):\n    return {}\n"
-    reader = "def f(x):\n    return x.chunk(2)[0] * 2\n"
-    files = {"a/user.py": user, "a/helper.py": helper.format("x + 1, x - 1"), "a/read.py": reader}
-    files |= {"b/user.py": user, "b/helper.py": helper.format("torch.chunk(x.relu(), 2)")}
-    files |= {"b/read.py": reader, "c/read.py": reader.encode("utf-16"), "c/user.py": user}
-    folder.write(files)
-    monkeypatch.setattr(survey, "FILES_PER_WORKER", 2)
-    [project] = discovery.projects([folder.path])
-    result = engine.check(project, [all_rules()["VIEW001"]], Options(), survey.Pace(jobs))
-    assert [finding.path for finding in result.remaining] == [folder.path / "b/user.py"]
-    assert list(result.errors) == [folder.path / "c/read.py"]
+def edit_that_workers_must_see(project, options):
+    module = project.module(project.root / "0/3.py")
+    fix = Fix("native", {module.path: [Insert(module.tree.body[0], "bad()")]})
+    return [Finding(module.path, 1, 1, "APEX001", "gone", fix)]
 
 
 def many_files():
@@ -221,14 +195,9 @@ def test_workers_give_the_same_output(folder, monkeypatch, method):
         pools.append(real(*arguments, mp_context=multiprocessing.get_context(method), **options))
         return pools[-1]
 
-    def plan(project, options):  # Workers must see this edit.
-        module = project.module(project.root / "0/3.py")
-        fix = Fix("native", {module.path: [Insert(module.tree.body[0], "bad()")]})
-        return [Finding(module.path, 1, 1, "APEX001", "gone", fix)]
-
     monkeypatch.setattr(futures, "ProcessPoolExecutor", pool)
-    monkeypatch.setattr(migration, "plan", plan)
-    monkeypatch.setattr(survey, "FILES_PER_WORKER", 4)
+    plan_with(monkeypatch, edit_that_workers_must_see)
+    monkeypatch.setattr(checking, "FILES_PER_WORKER", 4)
     monkeypatch.setattr(workers, "_BATCH", 3)
     folder.write(many_files())
     alone, together = (folder.run("--diff", "--jobs", jobs, ".") for jobs in (1, 2))
@@ -242,7 +211,7 @@ def test_a_machine_without_processes_still_works(folder, monkeypatch):
         raise OSError("no semaphores")
 
     monkeypatch.setattr(futures, "ProcessPoolExecutor", refuse)
-    monkeypatch.setattr(survey, "FILES_PER_WORKER", 4)
+    monkeypatch.setattr(checking, "FILES_PER_WORKER", 4)
     folder.write(many_files())
     run = partial(folder.run, "check", "--jobs")
     assert run(2).output == run(1).output

@@ -96,8 +96,9 @@ def test_a_cell_magic_stays_on_top(folder):
 
 
 def test_a_line_in_a_message_is_told_by_its_cell(folder):
-    folder.write({"a.ipynb": notebook("x", "y\nbad('see line 3')")})
-    assert folder.run("check").stdout.endswith("see line 1 of cell 3\n")
+    code = "with torch.autocast('cuda'):\n    optimizer.step()"
+    folder.write({"a.ipynb": notebook("import torch\noptimizer = torch.optim.SGD(p)", code)})
+    assert " line 1 of cell 3" in folder.run("check").stdout
 
 
 def test_an_edit_across_cells_is_refused(folder):

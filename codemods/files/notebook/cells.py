@@ -75,6 +75,9 @@ class Notebook(Source):
         line_in_cell = line - self._first_lines[index] + 1
         return Cell(self.cells[index].number, line_in_cell, self._file_lines[index])
 
+    def command(self, line: int) -> str | None:
+        return self.magics.command(self.lines[line - 1])
+
     @cached_property
     def _first_lines(self) -> list[int]:
         return [1, *(n + 1 for n, text in enumerate(self.lines, 1) if text.rstrip() == _DIVIDER)]

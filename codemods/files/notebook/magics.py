@@ -78,6 +78,9 @@ class Magics:
         breaks = text.count("\n")
         return '"""' + name + "\n" * breaks + '"""' if breaks else name
 
+    def command(self, line: str) -> str | None:
+        return next((v for k, v in (self._hidden | self._prefixes).items() if k in line), None)
+
     def restore(self, cells: list[str]) -> list[str]:
         """A magic may go with a dead branch. Raises ValueError if one is repeated or torn."""
         hidden, prefixes = dict(self._hidden), dict(self._prefixes)

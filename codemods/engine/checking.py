@@ -1,0 +1,107 @@
+"""Run rules over the files of a project."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from codemods.findings import FileError, Finding, Fix, Options, blamed_on
+from codemods.program.program import Program
+from codemods.program.project import Project
+from codemods.rules import Rule
+
+# A worker costs about as much to start as this many files do to check.
+FILES_PER_WORKER = 100
+
+
+class Checked(NamedTuple):
+    """What the rules say, before ``noqa`` comments are applied."""
+
+    findings: Sequence[Finding] = ()
+    errors: Sequence[FileError] = ()
+
+
+class Checker(NamedTuple):
+    project: Project
+    rules: Sequence[Rule]
+    options: Options
+
+    def files(
+        self, paths: Iterable[Path], jobs: int = 1, progress: Callable[[], None] = lambda: None
+    ) -> dict[Path, Checked]:
+        """With several ``jobs``, a fix may come without its edits: see ``lacks_edits``."""
+        paths = sorted(paths)
+        done: dict[Path, Checked] = {}
+        from_workers: Iterable[tuple[Path, Checked]] = ()
+        if (count := min(jobs, len(paths) // FILES_PER_WORKER)) > 1:
+            workers = importlib.import_module("codemods.engine.workers")
+            from_workers = workers.results(partial(_without_edits, self), paths, count)
+        rest = ((path, self.file(path)) for path in paths if path not in done)
+        for path, checked in chain(from_workers, rest):
+            done[path] = checked
+            progress()
+        return done
+
+    def file(self, path: Path) -> Checked:
+        """Run the rules that check one file. A file that concerns any rule must parse."""
+        try:
+            with blamed_on(path, "reading it"):
+                text = self.project.source(path).text
+                rules = [rule for rule in self.rules if rule.concerns(text)]
+                if not rules:
+                    return Checked()
+                program = Program(self.project, [path])
+                module = program.add(self.project.module(path))
+        except FileError as error:
+            return Checked(errors=[error])
+        checks = {r.code: partial(r.check, module, program) for r in rules if r.check}
+        return self._run(path, checks)
+
+    def program(self) -> Checked:
+        """Run the rules that check the whole program."""
+        checks = {
+            rule.code: partial(rule.check_program, Program(self.project, seeds))
+            for rule in self.rules
+            if rule.check_program and (seeds := self._concerned(rule))
+        }
+        return self._run(self.project.root, checks)
+
+    def _concerned(self, rule: Rule) -> list[Path]:
+        sources = self.project.readable(sorted(self.project.targets))
+        return [source.path for source in sources if rule.concerns(source.text)]
+
+    def _run(
+        self, path: Path, checks: Mapping[str, Callable[[Options], Iterable[Finding]]]
+    ) -> Checked:
+        found: list[Finding] = []
+        errors = []
+        for code, check in checks.items():
+            try:
+                with blamed_on(path, code):
+                    found += list(check(self.options))
+            except FileError as error:
+                errors.append(error)
+        fixes = (fix for f in found if f.fix for fix in (f.fix, f.fix.otherwise) if fix)
+        self.project.release(keep=[edited for fix in fixes for edited in fix.edits])
+        return Checked(found, errors)
+
+
+def _without_edits(checker: Checker, path: Path) -> Checked:
+    """Edits point at nodes of a worker's trees, which mean nothing to its parent."""
+    findings, errors = checker.file(path)
+    return Checked([replace(f, fix=f.fix and Fix(f.fix.summary, {})) for f in findings], errors)
+
+
+def lacks_edits(checked: Checked) -> bool:
+    """Whether it came from a worker, and the file must be checked again here to be fixed."""
+    return any(finding.fix and not finding.edits for finding in checked.findings)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,104 @@
+"""Fold the lines that a rewrite has made too long, at their brackets."""
+
+from __future__ import annotations
+
+import tokenize
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from codemods.files.diff import LineMap
+from codemods.files.source import Source, line_end
+from codemods.rewrite.snippets import shape
+
+
+@dataclass
+class _Brackets:
+    """A pair of brackets on one line: the columns of what they hold, and of its commas."""
+
+    start: int
+    stop: int = 0
+    commas: list[int] = field(default_factory=list)
+    inner: list[_Brackets] = field(default_factory=list)
+
+
+def fold(old: Source, new: Source, limit: int, step: str) -> str:
+    """A line that was too long before stays as its author left it. ``step`` is one indent."""
+    lines = list(new.lines)
+    known = set(old.lines)
+    long = [
+        n for n, line in enumerate(lines, 1) if len(line.rstrip()) > limit and line not in known
+    ]
+    if not long or (meaning := shape(new.text)) is None:
+        return new.text
+    origins, brackets = LineMap(new, old), _outer_brackets(lines)
+    for number in long:
+        line, origin = lines[number - 1], old.lines[origins.line(number) - 1]
+        if len(origin.rstrip()) > limit and origin.split()[:1] == line.split()[:1]:
+            continue
+        if not new.command(number):
+            text = line.rstrip("\r\n")
+            indent = text[: len(text) - len(text.lstrip())]
+            folder = _Folder(text, limit, step)
+            pieces = folder.pieces(len(indent), len(text), indent, brackets[number])
+            lines[number - 1] = (line_end(line) or "\n").join(pieces) + line_end(line)
+    return "".join(lines) if shape("".join(lines)) == meaning else new.text
+
+
+@dataclass
+class _Folder:
+    line: str
+    limit: int
+    step: str
+
+    def pieces(
+        self, start: int, stop: int, indent: str, brackets: Sequence[_Brackets]
+    ) -> Iterator[str]:
+        """The lines for the columns from ``start`` to ``stop``."""
+        text = indent + self.line[start:stop].strip()
+        pairs = [pair for pair in brackets if start < pair.start < pair.stop < stop]
+        if len(text) <= self.limit or not pairs:
+            yield text
+            return
+        pair = max(pairs, key=lambda pair: pair.stop - pair.start)
+        yield indent + self.line[start : pair.start].strip()
+        inside = indent + self.step
+        cuts = [pair.start, pair.stop]
+        if len(inside + self.line[pair.start : pair.stop].strip()) > self.limit:
+            cuts[1:1] = [cut for cut in pair.commas if self.line[cut : pair.stop].strip()]
+        for first, last in pairwise(cuts):
+            *above, final = self.pieces(first, last, inside, pair.inner)
+            is_listed = len(cuts) > 2 and not final.endswith(",")
+            yield from (*above, final + "," * is_listed)
+        yield indent + self.line[pair.stop : stop].strip()
+
+
+def _outer_brackets(lines: Sequence[str]) -> dict[int, list[_Brackets]]:
+    """For each line, the outermost pairs that open and close on it."""
+    found: dict[int, list[_Brackets]] = defaultdict(list)
+    stack: list[tuple[int, _Brackets]] = []
+    commented, in_strings = set(), 0
+    plain = (line.rstrip("\r\n") + "\n" for line in lines)
+    for token in tokenize.generate_tokens(plain.__next__):
+        (number, column), kind = token.start, tokenize.tok_name[token.type]
+        in_strings += kind.endswith("STRING_START") - kind.endswith("STRING_END")
+        if kind == "COMMENT" or (kind == "STRING" and token.end[0] > number):
+            commented |= {number, token.end[0]}
+        if in_strings or kind != "OP":
+            continue
+        if token.string in "([{":
+            stack.append((number, _Brackets(column + 1)))
+        elif token.string == "," and stack:
+            stack[-1][1].commas.append(column + 1)
+        elif token.string in ")]}":
+            opened, pair = stack.pop()
+            pair.stop = column
+            if opened != number:
+                found[opened] += pair.inner
+            elif stack and stack[-1][0] == number:
+                stack[-1][1].inner.append(pair)
+            else:
+                found[number].append(pair)
+    # A comment such as `noqa` is about its own line, so that line stays whole.
+    return defaultdict(list, {n: pairs for n, pairs in found.items() if n not in commented})
