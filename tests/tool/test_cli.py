@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from codemods.edits import Insert, Replace
-from codemods.engine import passes as engine
 from codemods.engine import checking
+from codemods.engine import passes as engine
 from codemods.findings import Finding, Fix, Options
 from codemods.report import reference
 from codemods.rules import all_rules

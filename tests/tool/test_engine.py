@@ -16,7 +16,7 @@ from codemods.engine import passes as engine
 from codemods.files.source import Source
 from codemods.findings import Finding, Fix, Options, Place
 from codemods.program.project import Project
-from codemods.rules import Rule, all_rules
+from codemods.rules import Rule
 from tests.tool.rules import PAIR, RULES, calls, plan_with
 
 
