@@ -4,9 +4,9 @@ A pickled model refers to ``CastForward`` and ``widen_state_dict`` by name. They
 importable from here, and ``CastForward`` must keep its attributes.
 """
 
-import copy
 import inspect
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +52,12 @@ def cast_forward(model: nn.Module, inputs: torch.dtype | None, outputs: torch.dt
         CastForward(model, inputs, outputs or torch.float32).install()
 
 
+def was_halved(model: nn.Module) -> bool:
+    """Whether an earlier ``initialize`` cast this model to half precision."""
+    forward = vars(model).get("forward")
+    return isinstance(forward, CastForward) and forward.inputs in LOW_PRECISION
+
+
 class CastForward:
     """Stands in for a model's ``forward``, and casts its inputs and outputs.
 
@@ -93,10 +99,25 @@ class CastForward:
     def replicate(self) -> nn.Module:
         """Make a DataParallel replica whose ``forward`` runs the replica, not the original."""
         replica: nn.Module = getattr(type(self.model), _torch.REPLICATE)(self.model)
-        twin = copy.copy(self)
-        twin.model = replica
+        twin = _ReplicaForward(replica, self.inputs, self.outputs)
+        twin.shadowed = self.shadowed
         twin.install()
         return replica
+
+
+class _ReplicaForward(CastForward):
+    """Holds its replica weakly. A cycle would keep each pass's copy of the weights alive."""
+
+    @property
+    def model(self) -> nn.Module:
+        replica = self._replica()
+        if replica is None:
+            raise ReferenceError("This forward belongs to a DataParallel replica that is gone.")
+        return replica
+
+    @model.setter
+    def model(self, replica: nn.Module) -> None:
+        self._replica = weakref.ref(replica)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

@@ -3,13 +3,17 @@
 When a PyTorch release breaks the shim, look here first.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.jit import _builtins
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 # The only base that all batch norms share, SyncBatchNorm and third-party ones included.
 BatchNorm = _BatchNorm
@@ -28,6 +32,28 @@ BACKWARD_ENGINE = [
 
 # The class of an `autograd.Function`'s `ctx`: made during forward, and `apply` runs backward.
 FunctionNode = BackwardCFunction
+
+# Every hook on a graph node goes through this function, and so do modules' backward hooks.
+REGISTER_NODE_HOOK = (torch.autograd.Function, "_register_hook")
+
+# What iterating over a DataLoader gives. Without workers, its `__next__` runs the data set.
+LoaderIterator = _BaseDataLoaderIter
+
+# `load_state_dict` calls this method of each module. A hook would end up in the model's pickle.
+LOAD_MODULE = "_load_from_state_dict"
+# How that method learns of `assign=True`.
+ASSIGN = "assign_to_params_buffers"
+
+# The dispatch key under which each device type's autocast kernels are registered.
+AUTOCAST_KEYS = {
+    "cpu": "AutocastCPU",
+    "cuda": "AutocastCUDA",
+    "mps": "AutocastMPS",
+    "xpu": "AutocastXPU",
+}
+
+# `torch.compiler.disable` would import the compiler along with the module that it is used in.
+never_compiled: Callable[[Any], Any] = torch._compile._disable_dynamo
 
 # DataParallel calls this method to make the shallow copy of a module that runs on each GPU.
 REPLICATE = "_replicate_for_data_parallel"
@@ -69,3 +95,83 @@ def ensure_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None
 def destroy_library(library: torch.library.Library) -> None:
     """Remove a library's kernels now. The public way is to wait for the garbage collector."""
     library._destroy()
+
+
+def in_autocast_block() -> bool:
+    """Whether a ``torch.autocast`` block is open. The depth can only be read by changing it."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def overloads(name: str) -> list[Any]:
+    """The dispatcher's overloads of an aten op. ``torch.ops`` also lists TorchScript's own."""
+    packet = getattr(torch.ops.aten, name)
+    ops = [getattr(packet, overload) for overload in packet.overloads()]
+    return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def tensor_arguments(op: Any) -> int:
+    return sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
+
+
+def is_compiled(function: object) -> bool:
+    """Whether ``function`` is an op of PyTorch's, of an extension's or in TorchScript."""
+    kinds = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.jit.ScriptFunction)
+    return (
+        inspect.isbuiltin(function)
+        or inspect.ismethoddescriptor(function)
+        or isinstance(function, kinds)
+    )
+
+
+def script_as(wrapper: Any, original: Any) -> Callable[[], object]:
+    """Have TorchScript compile ``original`` for ``wrapper``. Returns a way to undo this."""
+    wrapper.__prepare_scriptable__ = lambda: original
+    builtins = _builtins._get_builtin_table()
+    if id(original) in builtins:
+        builtins[id(wrapper)] = builtins[id(original)]
+    return lambda: builtins.pop(id(wrapper), None)
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded or transformed, so that they must not share memory."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that a view was taken from, or ``tensor`` itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def set_data(param: Tensor, values: Tensor) -> None:
+    """Change what a parameter holds and keep its identity, as ``Module.to`` does."""
+    if torch._has_compatible_shallow_copy_type(param, values):
+        param.data = values
+    else:
+        torch.utils.swap_tensors(param, nn.Parameter(values, param.requires_grad))
+
+
+def storage(reference: StorageWeakRef) -> torch.UntypedStorage | None:
+    """The memory behind a weak reference, unless it has been freed."""
+    found: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+    return found
+
+
+def backward_hooks(tensor: Tensor) -> list[dict[int, Callable[..., Any]]]:
+    """The hooks that a tensor has been given, which no public function lists."""
+    return [
+        hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks
+    ]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run ``callback`` when the running backward pass ends. torch's DDP does the same."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -2,9 +2,12 @@
 
 import sys
 
-from amp_shim._casts import disable_casts
-from amp_shim._checkpoint import load_state_dict, state_dict
-from amp_shim._functions import (
+from amp_shim._api.checkpoint import load_state_dict, state_dict
+from amp_shim._api.handle import init
+from amp_shim._api.initialize import initialize, reset
+from amp_shim._api.scale_loss import scale_loss
+from amp_shim._autocast.casts import disable_casts
+from amp_shim._autocast.functions import (
     float_function,
     half_function,
     promote_function,
@@ -12,10 +15,7 @@ from amp_shim._functions import (
     register_half_function,
     register_promote_function,
 )
-from amp_shim._handle import init
-from amp_shim._initialize import initialize, reset
-from amp_shim._optimizer import master_params
-from amp_shim._scale_loss import scale_loss
+from amp_shim._scaling.optimizer import master_params
 from amp_shim._state import _amp_state
 
 # apex.amp had a submodule `amp` with the same functions, which scripts import by name.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from amp_shim._scaler import GROWTH_INTERVAL, LossScaler
+from amp_shim._scaling.scaler import GROWTH_INTERVAL, LossScaler
 from amp_shim.fp16_utils import loss_scaler
 
 CEILING = 2.0**24

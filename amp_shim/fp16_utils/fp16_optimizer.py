@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from amp_shim._scaler import LossScaler
+from amp_shim._scaling import gradients
+from amp_shim._scaling.scaler import LossScaler
 from amp_shim._state import _amp_state
 from amp_shim.fp16_utils import _scaler_state
 from amp_shim.fp16_utils.fp16util import master_params_to_model_params, model_grads_to_master_grads
@@ -117,6 +118,7 @@ class FP16_Optimizer:
         _multiply_gradients(self.all_fp32_from_fp32_params, scale / self._fp32_grad_scale)
         self._fp16_grad_scale = self._fp32_grad_scale = scale
         (loss.float() * scale).backward(retain_graph=retain_graph)
+        gradients.separate(self.all_fp16_params + self.all_fp32_from_fp32_params)
         if update_master_grads:
             self.update_master_grads()
 

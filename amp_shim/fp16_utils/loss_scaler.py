@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from amp_shim import _gradients
+from amp_shim._scaling import gradients
 from amp_shim.fp16_utils.fp16util import to_python_float
 
 __all__ = ["DynamicLossScaler", "LossScaler", "to_python_float"]
@@ -55,7 +55,7 @@ class DynamicLossScaler(_Scaler):
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
         """Whether any gradient holds inf or NaN, at the cost of one host sync."""
         grads = [param.grad for param in params if param.grad is not None]
-        return bool(grads) and not _gradients.largest(grads, grads[0].device).isfinite()
+        return bool(grads) and not gradients.largest(grads, grads[0].device).isfinite()
 
     def update_scale(self, overflow: bool) -> None:
         if overflow:

@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from amp_shim import _process
 from amp_shim.oom import _failure, _fatal
 
 __all__ = ["unwatch", "watch"]
@@ -22,7 +23,6 @@ _RESERVE_BYTES = 16 * 2**20
 
 _watched: weakref.WeakSet[object] = weakref.WeakSet()
 _updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-_undo = contextlib.ExitStack()
 
 
 def watch(models: Iterable[torch.nn.Module] = (), optimizers: Iterable[object] = ()) -> None:
@@ -34,20 +34,22 @@ def watch(models: Iterable[torch.nn.Module] = (), optimizers: Iterable[object] =
     for each in (*models, *optimizers):
         with contextlib.suppress(TypeError):  # A wrapper may be unhashable or have __slots__.
             _watched.add(each)
-    _undo.close()
-    _undo.callback(register_optimizer_step_post_hook(_count_update).remove)
-    reserve = contextlib.ExitStack()
-    with contextlib.suppress(OSError):
-        reserve.enter_context(mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY))
-    _undo.push(reserve)
-    _undo.callback(_fatal.register(lambda error: _explain(error, reserve)))
+    _process.apply("oom", _install)
 
 
 def unwatch() -> None:
     """Undo ``watch``."""
-    _undo.close()
-    _watched.clear()
-    _updates.clear()
+    _process.undo("oom")
+
+
+def _install(change: _process.Change) -> None:
+    change.callback(_watched.clear)
+    change.callback(_updates.clear)
+    change.callback(register_optimizer_step_post_hook(_count_update).remove)
+    reserve = change.enter_context(contextlib.ExitStack())
+    with contextlib.suppress(OSError):
+        reserve.enter_context(mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY))
+    change.callback(_fatal.register(lambda error: _explain(error, reserve)))
 
 
 def _count_update(optimizer: Optimizer, *_: object) -> None:
@@ -63,6 +65,7 @@ def _explain(error: BaseException, reserve: contextlib.ExitStack) -> str | None:
         return None
     step = 1 + max(_updates.values(), default=0)
     try:
+        # Only now, since they load parts of torch that add half again to the time of its import.
         from amp_shim.oom import _diagnosis, _note
 
         return _note.write(step, _diagnosis.diagnose(failure, list(_watched), _RESERVE_BYTES))

@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from amp_shim._scaling import pairs
 from amp_shim.oom._failure import Call
 from amp_shim.oom._tensors import tensors_in
 
@@ -196,7 +197,7 @@ def rehearse_update(optimizer: Optimizer, device: torch.device) -> Update | None
 
 
 def _fake_group(group: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    real = [param for param in group["params"] if param.requires_grad and param.device == device]
+    real = [p for p in pairs.updated(group["params"]) if p.requires_grad and p.device == device]
     copy = {**group, "params": [_fake(param) for param in real]}
     for param in copy["params"]:
         param.grad = torch.empty_like(param)

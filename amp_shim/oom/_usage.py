@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import checkpoint
 
+from amp_shim._scaling import pairs
 from amp_shim.oom._tensors import graph_nodes, saved_for_backward, storages, tensors_in
 
 T = TypeVar("T")
@@ -86,7 +87,8 @@ def find_program(watched: list[object]) -> Program:
         for each in {*alive(Optimizer), *watched}
         if isinstance(each, Optimizer) and hasattr(each, "param_groups")
     ]
-    updated = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    groups = [group for each in optimizers for group in each.param_groups]
+    updated = {param for group in groups for param in pairs.updated(group["params"])}
     masters, mastered = _pair_masters(updated - weights, weights - updated)
     return Program(
         optimizers=optimizers,

@@ -1,113 +1,149 @@
-"""apex's gradient all-reduce: its arithmetic, and its two choices of when to run."""
+"""apex's gradient all-reduce, run when a backward pass ends."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from amp_shim import _torch
+from amp_shim._containers import map_items
 from amp_shim.optimizers._batch import chunks
+
+_SPARSE, _DENSE = 1, 2
 
 
 @dataclass
 class AllReduce:
-    """How gradients are combined across ranks, and whether they are at the moment."""
+    """How gradients are combined across ranks, and whether they are at the moment.
+
+    A pickled wrapper refers to this class and its fields by name.
+    """
 
     always_fp32: bool
     average: bool
     predivide_factor: float
     enabled: bool = True
 
-    def start(self, flat: Tensor) -> torch.futures.Future[Tensor]:
-        """Reduce ``flat`` in place, in the background."""
-        sent = flat
+    def __call__(self, flat: Tensor) -> Tensor:
         if self.always_fp32:
-            sent = flat.to(torch.promote_types(flat.dtype, torch.float32))
+            flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         if self.predivide_factor != 1:
-            sent.mul_(1 / self.predivide_factor)
-        multiplier = self.predivide_factor / dist.get_world_size() if self.average else 1
+            flat.mul_(1 / self.predivide_factor)
+        dist.all_reduce(flat)
+        return flat.mul_(self.predivide_factor / dist.get_world_size()) if self.average else flat
 
-        def finish(summed: torch.futures.Future[list[Tensor]]) -> Tensor:
-            return flat.copy_(summed.value()[0].mul_(multiplier))
-
-        work = dist.all_reduce(sent, async_op=True)
-        assert work is not None
-        future: torch.futures.Future[Tensor] = work.get_future().then(finish)
-        return future
+    def gain(self) -> float:
+        """Without averaging, by how much a value that every rank has is multiplied."""
+        return dist.get_world_size() / self.predivide_factor
 
 
-def reduce_bucket(
-    allreduce: AllReduce,
-    bucket: dist.GradBucket,  # type: ignore[name-defined]
-) -> torch.futures.Future[Tensor]:
-    """A communication hook for torch's DDP, which calls it while backward is still running."""
-    if allreduce.enabled:
-        return allreduce.start(bucket.buffer())
-    untouched = torch.futures.Future[Tensor]()
-    untouched.set_result(bucket.buffer())
-    return untouched
-
-
-class DelayedReducer:
+class Reducer:
     """Reduces whatever gradients there are when a backward pass ends.
 
-    It assumes nothing about the graph, which is why scripts chose ``delay_allreduce=True``.
-    torch's reducer cannot stand in: it rejects a parameter that is used outside ``forward``, and
-    reentrant checkpointing in a model that also has unused parameters.
+    It assumes nothing about the graph. torch's reducer, which overlaps communication with the
+    pass, needs exactly one backward pass for each forward pass, and each parameter once in it.
     """
 
     def __init__(self, module: nn.Module, allreduce: AllReduce, message_size: int) -> None:
         self._module = module
         self._allreduce = allreduce
         self._message_size = message_size
-        self._queued = False
-        # Reentrant checkpointing nests backward passes, and each of them ends in a reduction.
-        self._reduced: set[Tensor] = set()
-        # Held weakly, so that a wrapper which has been dropped stops reducing.
-        this = weakref.proxy(self)
-        for param in module.parameters():
-            if param.requires_grad:
-                hook = param.register_post_accumulate_grad_hook(lambda p: this._on_gradient(p))
-                weakref.finalize(self, hook.remove)
+        self._queued = self._has_news = False
+        self._params: dict[int, Tensor] = {}  # Those that have been hooked, by id.
+        # The autograd node that accumulates each one's gradient. It lasts only while it is held.
+        self._accumulators: dict[int, object] = {}
+        # The parameters whose gradient is a sum over the ranks already.
+        self._summed: set[int] = set()
+        self.before_forward()
 
-    def begin_iteration(self) -> None:
+    @_torch.never_compiled
+    def before_forward(self) -> None:
+        """Hook the parameters, those included that have been unfrozen or added since."""
         self._queued = False
-        self._reduced.clear()
+        for param in self._module.parameters():
+            if not param.requires_grad:
+                continue
+            if (key := id(param)) not in self._params:
+                self._params[key] = param
+                self._hook(param.register_post_accumulate_grad_hook, self._on_gradient)
+            if not self._allreduce.average and torch.is_grad_enabled():
+                node = torch.autograd.graph.get_gradient_edge(param).node
+                if self._accumulators.get(key) is not node:
+                    self._accumulators[key] = node
+                    self._hook(node.register_prehook, self._take_share, key)
 
-    def _on_gradient(self, param: Tensor) -> None:
-        self._reduced.discard(param)
-        if self._allreduce.enabled and not self._queued:
+    @_torch.never_compiled
+    def after_forward(self, output: Any) -> Any:
+        """Have the outermost backward pass reduce, not each one that checkpointing nests in it."""
+        if not isinstance(output, Tensor):
+            return map_items(self.after_forward, output)
+        if output.grad_fn is not None:
+            output.register_hook(_weakly(self._queue))
+        return output
+
+    def _hook(self, register: Callable[..., Any], method: Callable[..., None], *args: Any) -> None:
+        weakref.finalize(self, register(_weakly(method, *args)).remove)
+
+    def _on_gradient(self) -> None:
+        self._has_news = True
+        if not self._queued:
+            self._queue()
+
+    def _queue(self) -> None:
+        if self._allreduce.enabled:
             self._queued = True
-            # torch has no public way to run code at the end of backward. Its own DDP does this.
-            torch.autograd.Variable._execution_engine.queue_callback(self._reduce)
+            _torch.after_backward(self._reduce)
+
+    def _take_share(self, key: int) -> None:
+        """Keep only this rank's share of a sum, which the next reduction then counts once."""
+        if key in self._summed:
+            self._summed.remove(key)
+            if (grad := self._params[key].grad) is not None:
+                grad.detach().div_(self._allreduce.gain())
 
     @torch.no_grad()
     def _reduce(self) -> None:
         self._queued = False
-        params = self._pending_on_any_rank()
-        for grads in chunks(map(_dense_gradient, params), self._message_size):
-            flat = torch.cat([grad.reshape(-1) for grad in grads])
-            pieces = self._allreduce.start(flat).wait().split([grad.numel() for grad in grads])
-            for grad, piece in zip(grads, pieces, strict=True):
+        if not self._has_news:  # As after torch.autograd.grad, which accumulates nothing.
+            return
+        self._has_news = False
+        for key in list(self._summed):
+            self._take_share(key)
+        dense, sparse = self._with_gradients_on_any_rank()
+        for grads in chunks(map(_dense_gradient, dense), self._message_size):
+            flat = self._allreduce(torch.cat([grad.reshape(-1) for grad in grads]))
+            for grad, piece in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
                 grad.copy_(piece.view_as(grad))
-        self._reduced.update(params)
+        for param in sparse:  # Sent dense, because NCCL takes nothing else.
+            param.grad = self._allreduce(_dense_gradient(param)).to(param.dtype).to_sparse(1)
+        if not self._allreduce.average:
+            self._summed = self._params.keys() & map(id, dense + sparse)
 
-    def _pending_on_any_rank(self) -> list[nn.Parameter]:
+    def _with_gradients_on_any_rank(self) -> tuple[list[Tensor], list[Tensor]]:
         """Ranks may have used different parameters, yet must send the same messages."""
-        params = list(self._module.parameters())
-        here = [param.grad is not None and param not in self._reduced for param in params]
-        counts = torch.tensor(here, dtype=torch.int32, device=params[0].device)
-        dist.all_reduce(counts)
-        return [param for param, count in zip(params, counts.tolist(), strict=True) if count]
+        params: list[Tensor] = list(self._module.parameters())
+        here = [0 if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in params]
+        anywhere = torch.tensor(here, dtype=torch.int32, device=params[0].device)
+        dist.all_reduce(anywhere, dist.ReduceOp.MAX)
+        kinds = list(zip(params, anywhere.tolist(), strict=True))
+        return [p for p, k in kinds if k == _DENSE], [p for p, k in kinds if k == _SPARSE]
+
+
+def _weakly(method: Callable[..., None], *args: Any) -> Callable[..., None]:
+    """A hook that calls ``method(*args)``. A wrapper that has been dropped stops reducing."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*_: object) -> None:
+        if (alive := reference()) is not None:
+            alive(*args)
+
+    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
 
 
 def _dense_gradient(param: Tensor) -> Tensor:
-    if param.grad is None:
-        param.grad = torch.zeros_like(param)
-    if param.grad.is_sparse:
-        raise RuntimeError(
-            "delay_allreduce=True cannot reduce sparse gradients. "
-            "Use torch.nn.parallel.DistributedDataParallel, or sparse=False."
-        )
+    param.grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
     return param.grad

@@ -1,25 +1,29 @@
 """``apex.parallel.DistributedDataParallel``."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from amp_shim.parallel._allreduce import AllReduce, DelayedReducer, reduce_bucket
+from amp_shim._scaling import distributed
+from amp_shim.optimizers._batch import chunks
+from amp_shim.parallel._allreduce import AllReduce, Reducer
 
 __all__ = ["DistributedDataParallel"]
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
-    """torch's DDP with apex's arguments and behaviour.
+    """Averages gradients across ranks at the end of every backward pass.
 
     Parameters are broadcast from rank 0 once, and buffers never. Inputs are not moved. Unused
-    parameters are allowed.
+    parameters are allowed. It derives from torch's class only so that libraries recognise it.
 
-    ``allreduce_trigger_params``, ``num_allreduce_streams`` and ``prof`` tuned or traced apex's
-    scheduling, and apex itself ignored ``gradient_average_split_factor``. They have no effect.
+    ``delay_allreduce``, ``allreduce_trigger_params``, ``num_allreduce_streams`` and ``prof`` tuned
+    or traced apex's scheduling, and apex itself ignored ``gradient_average_split_factor``. They
+    have no effect.
     """
 
     def __init__(
@@ -41,56 +45,50 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         _refuse_unsupported(
             message_size, shared_param, retain_allreduce_buffers, allreduce_communicators
         )
-        element_size = min((param.element_size() for param in module.parameters()), default=4)
-        with warnings.catch_warnings(), _seeming_trainable(module) as frozen:
-            # The successor, forward_sync_buffers=False, would still broadcast buffers once.
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            super().__init__(
-                module,
-                broadcast_buffers=False,
-                bucket_cap_mb=max(1, round(message_size * element_size / 2**20)),
-                # Without delay, too, apex let a parameter go unused if it did so at every step.
-                find_unused_parameters=True,
-            )
+        nn.Module.__init__(self)  # torch's would allocate a second set of gradients.
+        self.module = module
+        self.device_ids = self.output_device = None
         self.message_size = message_size
-        self.delay_allreduce = delay_allreduce or frozen
+        self.delay_allreduce = delay_allreduce
         self._allreduce = AllReduce(
             allreduce_always_fp32, gradient_average, gradient_predivide_factor
         )
         self._attach()
+        _broadcast(module.parameters(), message_size)
+        distributed.share_masters(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_delayed": None}  # type: ignore[no-untyped-call]
+        return {**vars(self), "_reducer": None, "process_group": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        nn.Module.__setstate__(self, state)
         self._attach()
 
     def _attach(self) -> None:
-        self._delayed = None
-        if self.delay_allreduce:
-            self._delayed = DelayedReducer(self.module, self._allreduce, self.message_size)
-        else:
-            self.register_comm_hook(self._allreduce, reduce_bucket)
+        self.process_group: Any = dist.group.WORLD
+        self._reducer = Reducer(self.module, self._allreduce, self.message_size)
+        distributed.track(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._delayed is None:
-            return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
-        self._delayed.begin_iteration()
-        return self.module(*inputs, **kwargs)
+        self._reducer.before_forward()
+        return self._reducer.after_forward(self.module(*inputs, **kwargs))
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """torch's name for the switch. Here it is read during backward, as apex's was."""
+        return self._allreduce.enabled
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, enabled: bool) -> None:
+        self._allreduce.enabled = enabled
 
     def disable_allreduce(self) -> None:
         """Let gradients accumulate on each rank until ``enable_allreduce()``."""
-        self._allreduce.enabled = self.require_backward_grad_sync = False
-        # apex reads the switch during backward and torch during forward, so with torch's reducer
-        # a script that flips it between the two would leave gradients unreduced.
-        if not self.delay_allreduce:
-            self.delay_allreduce = True
-            self._attach()
+        self._allreduce.enabled = False
 
     def enable_allreduce(self) -> None:
         """Reduce at the end of each backward pass again, what has accumulated included."""
-        self._allreduce.enabled = self.require_backward_grad_sync = True
+        self._allreduce.enabled = True
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -104,18 +102,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self.enable_allreduce()
 
 
-@contextmanager
-def _seeming_trainable(module: nn.Module) -> Iterator[bool]:
-    """torch refuses a frozen model, such as a teacher, that apex wrapped to broadcast it."""
-    params = [param for param in module.parameters() if param.is_floating_point()]
-    if not params or any(param.requires_grad for param in params):
-        yield False
-        return
-    params[0].requires_grad_(True)
-    try:
-        yield True
-    finally:
-        params[0].requires_grad_(False)
+@torch.no_grad()
+def _broadcast(params: Iterable[Tensor], message_size: int) -> None:
+    for chunk in chunks(params, message_size):
+        flat = torch.cat([param.reshape(-1) for param in chunk])
+        dist.broadcast(flat, 0)
+        for param, piece in zip(chunk, flat.split([p.numel() for p in chunk]), strict=True):
+            param.copy_(piece.view_as(param))
 
 
 def _refuse_unsupported(

@@ -102,12 +102,14 @@ def test_scripts_own_autocast_blocks_are_obeyed(device):
         run.train(OK)
 
 
-def test_initialize_inside_autocast_warns(device):
-    with torch.autocast(device, torch.float16):
-        with pytest.warns(UserWarning, match="inside a torch.autocast block") as caught:
-            amp.initialize(linear())
-        amp.reset()
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("block", ["autocast", "inference_mode"])
+def test_casts_outlast_a_block_around_initialize(device, block):
+    model = linear()
+    with torch.autocast(device, torch.bfloat16) if block == "autocast" else torch.inference_mode():
+        amp.initialize(model, verbosity=0)
+    assert model(batch(0)).dtype == product_dtype() == torch.float16
+    amp.reset()
+    assert product_dtype() == torch.float32
 
 
 @pytest.mark.parametrize("how", ["method", "autograd.backward", "autograd.grad"])

@@ -28,7 +28,7 @@ def model(monkeypatch):
 OPS = {
     "linear": (lambda x, h: F.linear(x, x), HALF),
     "mm of mixed types": (lambda x, h: torch.mm(h, x), HALF),
-    "einsum": (lambda x, h: torch.einsum("ij,jk->ik", x, x), HALF),
+    "einsum": (lambda x, h: torch.einsum("ij,jk->ik", x, x), FLOAT),
     "softmax": (lambda x, h: F.softmax(h, 1), FLOAT),
     "log_softmax": (lambda x, h: F.log_softmax(h, 1), FLOAT),
     "layer_norm": (lambda x, h: F.layer_norm(h, [4]), FLOAT),
@@ -39,9 +39,8 @@ OPS = {
     "binary_cross_entropy": (lambda x, h: F.binary_cross_entropy(x, x), FLOAT),
     "binary_cross_entropy of half": (lambda x, h: F.binary_cross_entropy(h, x, weight=h), FLOAT),
     "relu": (lambda x, h: h.relu(), HALF),
-    # apex ran these two in float32.
     "gelu": (lambda x, h: F.gelu(h), HALF),
-    "var": (lambda x, h: h.var(), HALF),
+    "var": (lambda x, h: h.var(), FLOAT),
 }
 
 

@@ -176,7 +176,7 @@ def test_optimizer_keeps_its_type_and_can_be_copied(level):
     run.train(OK)
     for twin in (copy.deepcopy(run.optimizer), pickle.loads(pickle.dumps(run.optimizer))):
         assert type(twin) is type(run.optimizer) is torch.optim.SGD
-        assert_equal(amp.master_params(twin), run.masters())
+        assert_equal(amp.master_params(twin), run.model.parameters())
 
 
 def closure_for(run, gains):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import amp_shim as amp
-from amp_shim._stall import PATIENCE
+from amp_shim._scaling.stall import PATIENCE
 from tests.shim.training import (
     BIG,
     INF,

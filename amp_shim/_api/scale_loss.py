@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_shim import _backward, _casts, _optimizer
-from amp_shim._scaler import LossScaler
-from amp_shim._stash import Stash
+from amp_shim._autocast import casts
+from amp_shim._scaling import backward
+from amp_shim._scaling.optimizer import attach, find_stash, is_optimizer
+from amp_shim._scaling.scaler import LossScaler
+from amp_shim._scaling.stash import Stash
 from amp_shim._state import _amp_state
 
 
@@ -61,17 +63,17 @@ def scale_loss(
         if not (delay_unscale or delay_overflow_check):
             scaler.unscale([], update=True)
         return
-    scale = _backward.begin(stashes, scaler)
+    scale = backward.begin(stashes, scaler)
     try:
         with _open_block(stashes, loss):
             yield loss * scale.to(loss.device)
     except BaseException:
-        _backward.finish(_outermost(stashes), scaler, aborted=True)
+        backward.finish(_outermost(stashes), scaler, aborted=True)
         raise
     if delay_unscale:
-        _backward.delay(_outermost(stashes))
+        backward.delay(_outermost(stashes))
     else:
-        _backward.finish(_outermost(stashes), scaler, check=not delay_overflow_check)
+        backward.finish(_outermost(stashes), scaler, check=not delay_overflow_check)
 
 
 @contextlib.contextmanager
@@ -94,7 +96,7 @@ def _outermost(stashes: list[Stash]) -> list[Stash]:
 
 def _check_device(loss: Tensor) -> None:
     """apex refused a model on the CPU. Accepting one must not hide that it was moved too late."""
-    if list(_casts.device_types()) == ["cpu"] and not loss.is_cpu:
+    if list(casts.device_types()) == ["cpu"] and not loss.is_cpu:
         warnings.warn(
             f"The loss is on {loss.device}, where nothing is cast, because the model was on the "
             "CPU at amp.initialize. Move the model before that call.",
@@ -103,24 +105,25 @@ def _check_device(loss: Tensor) -> None:
 
 
 def _scaler(loss_id: int) -> LossScaler:
+    scalers: list[LossScaler] = _amp_state.loss_scalers
     try:
-        return _amp_state.loss_scalers[loss_id]
+        return scalers[loss_id]
     except IndexError:
         raise IndexError(
-            f"loss_id={loss_id} is out of range for num_losses={len(_amp_state.loss_scalers)}. "
+            f"loss_id={loss_id} is out of range for num_losses={len(scalers)}. "
             "Pass a larger num_losses to amp.initialize."
         ) from None
 
 
 def _stashes(optimizers: Any) -> list[Stash]:
-    several = isinstance(optimizers, Iterable) and not _optimizer.is_optimizer(optimizers)
+    several = isinstance(optimizers, Iterable) and not is_optimizer(optimizers)
     return list(dict.fromkeys(map(_stash, optimizers if several else [optimizers])))
 
 
 def _stash(optimizer: object) -> Stash:
-    if (stash := _optimizer.find_stash(optimizer)) is not None:
+    if (stash := find_stash(optimizer)) is not None:
         return stash
-    if not _optimizer.is_optimizer(optimizer):
+    if not is_optimizer(optimizer):
         raise TypeError(
             "amp.scale_loss takes an optimizer or a list of optimizers, "
             f"not {type(optimizer).__name__}."
@@ -130,4 +133,4 @@ def _stash(optimizer: object) -> Stash:
             f"This {type(optimizer).__name__} has no master weights, because it did not go "
             "through amp.initialize. Pass it there together with its model."
         )
-    return _optimizer.attach(optimizer, master_weights=False)
+    return attach(optimizer, master_weights=False)

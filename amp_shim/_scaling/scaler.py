@@ -1,20 +1,39 @@
 """apex's loss scaler, on top of ``torch.amp.GradScaler``."""
 
+import functools
 import math
+import threading
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import cast
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from amp_shim import _gradients
 from amp_shim._policy import LossScale
+from amp_shim._scaling import gradients
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 INITIAL_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
 # Below 1, where apex also goes. Without a floor the scale reaches 0, and unscaling then turns
 # healthy gradients into NaN that no check catches.
 FLOOR = 2.0**-24
+
+_lock = threading.RLock()
+
+
+def exclusively(function: Callable[P, R]) -> Callable[P, R]:
+    """Let no other thread move a scale meanwhile. Threads with their own models share scalers."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _lock:
+            return function(*args, **kwargs)
+
+    return wrapper
 
 
 class LossScaler:
@@ -102,6 +121,7 @@ class LossScaler:
             self._restart(self._loss_scale, self._unskipped)
         return self._scale
 
+    @exclusively
     def unscale(self, params: list[Tensor], *, update: bool) -> Tensor:
         """Divide the gradients by the scale, and return whether any is non-finite."""
         plain, refused = [], []
@@ -115,8 +135,8 @@ class LossScaler:
         if plain and not refused:
             return self._iterate(plain, update)
         # GradScaler takes neither half-precision nor complex gradients, nor an empty list.
-        _gradients.multiply(refused, self._scale.reciprocal())
-        peak = _gradients.largest(refused, self._device)
+        gradients.multiply(refused, self._scale.reciprocal())
+        peak = gradients.largest(refused, self._device)
         return self._iterate([*plain, _with_gradient(peak)], update)
 
     def update(self, overflow: Tensor) -> None:
@@ -151,6 +171,7 @@ class LossScaler:
         raised = proposed.clamp(max=high).where(proposed > self._scale, proposed)
         return proposed.clamp(min=low).where(overflow, raised)
 
+    @exclusively
     def _restart(self, scale: float, unskipped: int) -> None:
         if not 0 <= scale < math.inf:
             raise ValueError(f"A loss scale must be a positive number, not {scale!r}.")

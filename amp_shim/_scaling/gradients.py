@@ -19,6 +19,29 @@ def of(params: Iterable[Tensor]) -> list[Tensor]:
 
 
 @torch.no_grad()
+def separate(params: Iterable[Tensor]) -> None:
+    """Give each gradient memory of its own, so that scaling them in place scales each one once.
+
+    Autograd hands the same memory to the operands of a sum if their gradients are sparse or are
+    views. Gradients that lie side by side in one buffer, as in DDP's buckets, stay where they are.
+    """
+    spans = []
+    for param in {id(param): param for param in params}.values():
+        if (grad := param.grad) is None or type(grad) is not Tensor:
+            continue
+        if grad.is_sparse:
+            param.grad = grad.clone()  # Its values may even be one number, expanded.
+        elif grad.layout is torch.strided and (start := grad.data_ptr()):
+            spans.append((start, start + grad.nbytes, param, grad))
+    taken = 0
+    for start, end, param, grad in sorted(spans, key=lambda span: span[0]):
+        if start < taken:
+            param.grad = grad.clone()
+        else:
+            taken = end
+
+
+@torch.no_grad()
 def multiply(grads: Iterable[Tensor], factor: Tensor) -> None:
     """Multiply by a float32 scalar."""
     for group in _grouped(grads):

@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_shim import _casts, _distributed, _handle, _masters, _model, _optimizer, _policy, oom
+from amp_shim import _autocast, _model, _policy, _process, oom
+from amp_shim._api import arguments, handle
+from amp_shim._autocast import casts
 from amp_shim._policy import Policy
-from amp_shim._scaler import LossScaler
-from amp_shim._stall import StallWatch
+from amp_shim._scaling import distributed, modules
+from amp_shim._scaling.optimizer import attach
+from amp_shim._scaling.scaler import LossScaler
+from amp_shim._scaling.stall import StallWatch
 from amp_shim._state import _amp_state
 
 
@@ -62,7 +66,6 @@ def initialize(
     returned = models if optimizers is None else (models, optimizers)
     if not enabled:
         _publish(Policy(), [], [], verbosity)
-        oom.watch()
         return returned
 
     defaults = _policy.defaults(opt_level, dtype)
@@ -76,8 +79,9 @@ def initialize(
     )
     if not torch.backends.cudnn.enabled:
         raise RuntimeError("Amp requires torch.backends.cudnn.enabled = True. Leave cuDNN on.")
-    optimizer_list = _checked_optimizers(optimizers, policy)
-    model_list = _checked_models(models, dtype)
+    optimizer_list = arguments.checked_optimizers(optimizers, policy)
+    model_list = arguments.checked_models(models, dtype)
+    arguments.refuse_stray_masters(model_list, optimizer_list)
     scalers = [
         LossScaler(loss_id, policy.loss_scale, min_loss_scale, max_loss_scale)
         for loss_id in range(num_losses)
@@ -85,14 +89,15 @@ def initialize(
 
     # Nothing has been changed up to here, so a refused call can be corrected and repeated.
     _publish(policy, scalers, model_list, verbosity)
-    if _distributed.is_first_rank():
+    if distributed.is_first_rank():
         _amp_state.say(_policy.describe(defaults, policy))
     _convert(model_list, optimizer_list, policy, cast_model_outputs)
-    _distributed.watch(model_list)
+    distributed.watch(model_list)
     oom.watch(model_list, optimizer_list)
     if policy.patch_torch_functions:
-        _handle.activate(_device_types(model_list), dtype, verbose=verbosity == 2)
-    elif _casts.device_types():
+        params = (param for model in model_list for param in model.parameters())
+        handle.activate(_device_types(model_list), dtype, verbosity == 2, params)
+    elif casts.device_types():
         warnings.warn(
             f"The O1 casts of an earlier amp.initialize stay on at {opt_level}, as in apex. "
             "Call amp.reset() first to turn them off.",
@@ -106,10 +111,8 @@ def reset() -> None:
 
     Models and optimizers stay as ``initialize`` left them. apex had no such function.
     """
-    _handle.deactivate()
-    _masters.unwatch_zero_grad()
-    _distributed.unwatch()
-    oom.unwatch()
+    _process.reset()
+    _autocast.deactivate()
     _amp_state.clear()
 
 
@@ -127,7 +130,7 @@ def _convert(
 ) -> None:
     originals: dict[int, Tensor] = {}
     if policy.master_weights:
-        _masters.watch_zero_grad()
+        modules.watch(models)
         originals = {id(param): param.detach() for model in models for param in model.parameters()}
     dtype = policy.cast_model_type or None
     for model in models:
@@ -135,8 +138,8 @@ def _convert(
             _model.cast_weights(model, dtype, bool(policy.keep_batchnorm_fp32))
         _model.cast_forward(model, dtype, outputs)
     for optimizer in optimizers:
-        inner = _optimizer.attach(optimizer, bool(policy.master_weights), originals).optimizer
-        if dtype is not None and inner.state:
+        inner = attach(optimizer, bool(policy.master_weights), originals).optimizer
+        if dtype is not None and inner.state and not policy.master_weights:
             # Loading casts the state to the dtype of each parameter, by the optimizer's own rules.
             inner.load_state_dict(inner.state_dict())
 
@@ -149,57 +152,4 @@ def _device_types(models: list[nn.Module]) -> set[str]:
         for tensor in itertools.chain(model.parameters(), model.buffers())
     }
     accelerators = set(filter(torch.amp.is_autocast_available, found - {"cpu"}))
-    return accelerators or found & {"cpu"} or {_handle.default_device_type()}
-
-
-def _checked_optimizers(optimizers: Any, policy: Policy) -> list[Any]:
-    if optimizers is None:
-        return []
-    listed = optimizers if isinstance(optimizers, list) else [optimizers]
-    for index, optimizer in enumerate(listed):
-        # By name, because many projects carry their own copy of this class.
-        if any(kind.__name__ == "FP16_Optimizer" for kind in type(optimizer).__mro__):
-            raise RuntimeError(
-                "An FP16_Optimizer does its own loss scaling. Pass amp.initialize the optimizer "
-                "that it wraps, with opt_level='O2'."
-            )
-        if not _optimizer.is_optimizer(optimizer):
-            raise TypeError(
-                "optimizers must be either a single optimizer or a list of optimizers, "
-                f"but got {type(optimizer).__name__}."
-            )
-        if _optimizer.find_stash(optimizer) or any(optimizer is o for o in listed[:index]):
-            raise RuntimeError(
-                "A given optimizer should only be passed through amp.initialize once. "
-                "To start over, make a new one."
-            )
-        if policy.master_weights and not _optimizer.can_take_masters(optimizer):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} cannot use master weights, because the optimizer "
-                "inside it keeps its own list of parameters. Use opt_level='O1'."
-            )
-    return listed
-
-
-def _checked_models(models: Any, dtype: torch.dtype) -> list[nn.Module]:
-    listed = models if isinstance(models, list) else [models]
-    for model in listed:
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                "models must be either a single model or a list of models, "
-                f"but got {type(model).__name__}."
-            )
-        if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-            raise RuntimeError(
-                f"The model is already wrapped in {type(model).__name__}. Call amp.initialize "
-                "first, and wrap the model that it returns."
-            )
-        for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-            half = tensor.dtype in (torch.float16, dtype)
-            if half and not _amp_state.allow_incoming_model_not_fp32:
-                raise RuntimeError(
-                    f"'{name}' is already {tensor.dtype}, but amp.initialize takes a float32 "
-                    "model at every opt level. Drop the call to .half(); or, if the model has "
-                    "been through amp.initialize before, call .float() on it first."
-                )
-    return listed
+    return accelerators or found & {"cpu"} or {handle.default_device_type()}

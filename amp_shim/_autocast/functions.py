@@ -1,18 +1,19 @@
 """Casts for functions that autocast does not know: the decorators and their register forms."""
 
-import contextlib
 import functools
 import inspect
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from amp_shim import _casts
+from amp_shim import _process, _torch
+from amp_shim._autocast import casts, kernels, weights
 from amp_shim._containers import map_items
-from amp_shim._patches import replace
+from amp_shim._process import Change
 from amp_shim._state import _amp_state
 
 P = ParamSpec("P")
@@ -27,7 +28,7 @@ _DTYPE_NAMES = {
 }
 
 _registered: list[tuple[object, str, Rule]] = []
-_undo = contextlib.ExitStack()
+_batches = itertools.count()
 
 
 def half_function(fn: Callable[P, R]) -> Callable[P, R]:
@@ -38,7 +39,8 @@ def half_function(fn: Callable[P, R]) -> Callable[P, R]:
 def float_function(fn: Callable[P, R]) -> Callable[P, R]:
     """While O1 casts are on, cast the floating arguments of ``fn`` to float32.
 
-    Ops in the body are still cast as usual. ``disable_casts`` stops that.
+    An op of PyTorch's or of a C++ extension then runs in float32. In the body of a Python
+    function, ops are still cast as usual, as they were in apex; ``disable_casts`` stops that.
     """
     return _with_casts(fn, "float")
 
@@ -64,6 +66,11 @@ def register_promote_function(module: object, name: str) -> None:
 
 
 def wrap_registered() -> None:
+    if _registered:
+        _process.apply(f"casts/registered/{next(_batches)}", _wrap_registered)
+
+
+def _wrap_registered(change: Change) -> None:
     for owner, name, rule in _registered:
         wrapped: Any = _with_casts(getattr(owner, name), rule)
         # On a class, a plain function would be given the instance as one more argument.
@@ -71,19 +78,18 @@ def wrap_registered() -> None:
             inspect.getattr_static(owner, name), (staticmethod, classmethod)
         ):
             wrapped = staticmethod(wrapped)
-        _undo.callback(replace(owner, name, wrapped))
+        change.replace(owner, name, wrapped)
     _registered.clear()
 
 
 def forget_registered() -> None:
     _registered.clear()
-    _undo.close()
 
 
 def _register(owner: object, name: str, rule: Rule) -> None:
     if not hasattr(owner, name):
         raise ValueError(f"No function named {name} in module {owner}.")
-    if _casts.device_types():
+    if casts.device_types():
         warnings.warn(
             f"register_{rule}_function has no effect on {name} until the next amp.initialize. "
             "Call it before amp.initialize.",
@@ -94,12 +100,17 @@ def _register(owner: object, name: str, rule: Rule) -> None:
 
 def _with_casts(fn: Callable[P, R], rule: Rule) -> Callable[P, R]:
     name = getattr(fn, "__name__", type(fn).__name__)
+    # apex could not cast inside compiled code, and autocast would undo the cast just made.
+    compiled = _torch.is_compiled(fn)
 
     @functools.wraps(fn, updated=())
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if targets := _targets(rule, (*args, *kwargs.values())):
             args = _cast(args, targets, name)
             kwargs = map_items(lambda value: _cast(value, targets, name), kwargs)
+            if compiled:
+                with casts.disable_casts():
+                    return fn(*args, **kwargs)
         return fn(*args, **kwargs)
 
     return wrapper
@@ -107,21 +118,13 @@ def _with_casts(fn: Callable[P, R], rule: Rule) -> Callable[P, R]:
 
 def _targets(rule: Rule, arguments: tuple[Any, ...]) -> dict[str, torch.dtype]:
     """The dtype that ``rule`` asks for, on each device type where casts are on."""
-    active = _casts.active()
+    active = casts.active()
     if rule == "half" or not active:
         return active
     if rule == "float":
         return dict.fromkeys(active, torch.float32)
-    dtypes = [tensor.dtype for tensor in _floating(arguments)]
-    return dict.fromkeys(active, functools.reduce(torch.promote_types, dtypes)) if dtypes else {}
-
-
-def _floating(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor) and value.is_floating_point():
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _floating(item)
+    tensors = list(kernels.floating(arguments))
+    return dict.fromkeys(active, kernels.widest(tensors)) if tensors else {}
 
 
 def _cast(value: Any, targets: dict[str, torch.dtype], name: str) -> Any:
@@ -132,4 +135,4 @@ def _cast(value: Any, targets: dict[str, torch.dtype], name: str) -> Any:
     target = targets.get(value.device.type, value.dtype)
     if target != value.dtype and _amp_state.verbosity == 2:
         print(f"{_DTYPE_NAMES.get(value.dtype, value.dtype)}->{_DTYPE_NAMES[target]} ({name})")
-    return value.to(target)
+    return weights.convert(value, target)

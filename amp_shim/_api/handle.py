@@ -7,7 +7,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from amp_shim import _casts, _functions, _patches
+from amp_shim import _autocast
+from amp_shim._autocast import casts
 from amp_shim._state import _amp_state
 
 _REMOVED = (
@@ -27,7 +28,7 @@ class Handle:
         self.verbose = verbose
 
     def is_active(self) -> bool:
-        return self._enabled and bool(_casts.active())
+        return self._enabled and bool(casts.active())
 
     def scale_loss(
         self, loss: Tensor, optimizer: object
@@ -40,29 +41,23 @@ class Handle:
         raise RuntimeError(_REMOVED)
 
     def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
-        return _casts.disable_casts()
+        return casts.disable_casts()
 
     def _clear_cache(self) -> None:
         torch.clear_autocast_cache()
 
     def _deactivate(self) -> None:
         if self._enabled:
-            deactivate()
+            _autocast.deactivate()
 
 
-def activate(device_types: Iterable[str], dtype: torch.dtype, verbose: bool) -> Handle:
+def activate(
+    device_types: Iterable[str], dtype: torch.dtype, verbose: bool, params: Iterable[Tensor] = ()
+) -> Handle:
     """Turn the O1 casts on."""
-    _casts.enable(device_types, dtype)
-    _patches.install()
-    _functions.wrap_registered()
-    _amp_state.handle = Handle(enabled=True, verbose=verbose)
-    return _amp_state.handle
-
-
-def deactivate() -> None:
-    _functions.forget_registered()
-    _patches.uninstall()
-    _casts.disable()
+    _autocast.activate(device_types, dtype, params)
+    handle = _amp_state.handle = Handle(enabled=True, verbose=verbose)
+    return handle
 
 
 def default_device_type() -> str:
@@ -79,7 +74,7 @@ def init(
     """Turn the O1 casts on, without loss scaling: on CUDA if there is a GPU, else on the CPU.
 
     As in apex's last releases, the handle's ``scale_loss`` raises, so ``loss_scale`` is never
-    used. Nor are ``enable_caching`` and ``allow_banned``: no cast is cached and no op is banned.
+    used. Nor are ``enable_caching`` and ``allow_banned``: no cast goes stale and no op is banned.
     """
     if not enabled:
         return Handle(enabled=False)

@@ -2,14 +2,14 @@
 
 The casts are switched with autocast's setters. An autocast block left open would raise the nesting
 count, and the weight cache of the script's own blocks would then never be emptied. For the same
-reason the cache is off: nothing would empty it when the weights change.
+reason the cache is off: nothing would empty it when the weights change. See ``weights``.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from amp_shim import _torch
+from amp_shim import _process, _torch
+from amp_shim._process import Change
 
 # The autocast dtype for each device type that is cast. Replaced, never changed in place, so that
 # a thread can tell by identity whether it is up to date.
@@ -26,7 +27,6 @@ _dtypes: dict[str, torch.dtype] = {}
 _followers: weakref.WeakKeyDictionary[threading.Thread, dict[str, torch.dtype]] = (
     weakref.WeakKeyDictionary()
 )
-_undo = contextlib.ExitStack()
 
 
 class _Thread(threading.local):
@@ -43,12 +43,6 @@ _thread = _Thread()
 def enable(device_types: Iterable[str], dtype: torch.dtype) -> None:
     """Cast on these device types from now on, in every thread."""
     added = dict.fromkeys(device_types, dtype)
-    if any(torch.is_autocast_enabled(device) for device in added.keys() - _dtypes.keys()):
-        warnings.warn(
-            "amp was initialized inside a torch.autocast block, so its casts will stop where "
-            "that block ends. Initialize it outside.",
-            stacklevel=4,
-        )
     if not added.items() <= _dtypes.items():
         _switch({**_dtypes, **added})
 
@@ -61,6 +55,11 @@ def disable() -> None:
 def device_types() -> Collection[str]:
     """Where casts were enabled, whether or not this thread has them off at the moment."""
     return _dtypes.keys()
+
+
+def are_on(device_type: str) -> bool:
+    """Whether tensors of this device type are being cast at this point of this thread."""
+    return device_type in _dtypes and torch.is_autocast_enabled(device_type)
 
 
 def active() -> dict[str, torch.dtype]:
@@ -111,7 +110,12 @@ def follow() -> None:
         return
     if _torch.in_backward():  # Autograd's own threads take their settings from the caller.
         return
-    _thread.following = _followers[threading.current_thread()] = _dtypes
+    # The end of a block puts back the settings of its start. An autocast block has its own say
+    # until then, and after inference mode the settings must be made again.
+    if _torch.in_autocast_block():
+        return
+    if not torch.is_inference_mode_enabled():
+        _thread.following = _followers[threading.current_thread()] = _dtypes
     undo = _thread.undo
     undo.close()
     for device, dtype in _dtypes.items():
@@ -126,37 +130,44 @@ def follow() -> None:
 def _switch(dtypes: dict[str, torch.dtype]) -> None:
     global _dtypes
     _dtypes = dtypes
-    _undo.close()
+    _process.undo("threads")
     follow()
     if dtypes:
-        _follow_in_new_threads()
-    _follow_in_running_threads()
+        _process.apply("threads/new", _follow_in_new_threads)
+    if "cpu" in dtypes:
+        _process.apply("casts/data loaders", _leave_data_loaders_uncast)
+    if behind := _threads_behind():
+        _process.apply("threads/running", functools.partial(_follow_at_next_module, behind))
 
 
-def _follow_in_running_threads() -> None:
+def _is_behind(thread: threading.Thread) -> bool:
+    return thread.is_alive() and _followers.get(thread, {}) != _dtypes
+
+
+def _threads_behind() -> list[threading.Thread]:
+    # A daemon with a class of its own is a library's service, such as tqdm's monitor.
+    threads = [t for t in threading.enumerate() if not t.daemon or type(t) is threading.Thread]
+    return list(filter(_is_behind, threads))
+
+
+def _follow_at_next_module(threads: list[threading.Thread], change: Change) -> None:
     """Catch up with each thread that is already running when it next calls a module.
 
     The hook is global, because one on the model would end up in its pickle and keep it from being
     scripted. It slows every module call a little, so it lasts only while a thread needs it.
     """
 
-    def is_behind(thread: threading.Thread) -> bool:
-        return thread.is_alive() and _followers.get(thread, {}) != _dtypes
-
     def before_forward(module: object, args: object) -> None:
         if not torch.compiler.is_compiling():
             follow()
-            if not any(map(is_behind, threads)):
+            if not any(map(_is_behind, threads)):
                 hook.remove()
 
-    # A daemon with a class of its own is a library's service, such as tqdm's monitor.
-    threads = [t for t in threading.enumerate() if not t.daemon or type(t) is threading.Thread]
-    if any(map(is_behind, threads)):
-        hook = register_module_forward_pre_hook(before_forward)
-        _undo.callback(hook.remove)
+    hook = register_module_forward_pre_hook(before_forward)
+    change.callback(hook.remove)
 
 
-def _follow_in_new_threads() -> None:
+def _follow_in_new_threads(change: Change) -> None:
     # A profile function is the one public way to run code at the start of every thread.
     previous = threading.getprofile()
 
@@ -171,7 +182,19 @@ def _follow_in_new_threads() -> None:
             threading.setprofile(previous)
 
     threading.setprofile(on_first_call)
-    _undo.callback(restore)
+    change.callback(restore)
+
+
+def _leave_data_loaders_uncast(change: Change) -> None:
+    """With the model on the CPU, a data set's own arithmetic would be cast as well."""
+    fetch = _torch.LoaderIterator.__next__
+
+    @functools.wraps(fetch)
+    def fetch_uncast(iterator: Any) -> Any:
+        with Only():
+            return fetch(iterator)
+
+    change.replace(_torch.LoaderIterator, "__next__", fetch_uncast)
 
 
 def _stop_after_fork() -> None:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from amp_shim import _gradients
-from amp_shim._scaler import LossScaler
-from amp_shim._stash import Stash
+from amp_shim._scaling import gradients
+from amp_shim._scaling.scaler import LossScaler
+from amp_shim._scaling.stash import Stash
 
 # A healthy run can skip about twenty steps while the scale comes down from its start.
 PATIENCE = 25
@@ -61,7 +61,7 @@ class StallWatch:
         )
 
     def _check_gradient(self, weight: Tensor, grad: Tensor | None) -> None:
-        if self._cause or grad is None or _gradients.largest([grad], grad.device).isfinite():
+        if self._cause or grad is None or gradients.largest([grad], grad.device).isfinite():
             return
         self._cause = (
             f"The loss is finite, and the first gradient to overflow is that of "

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_shim import _backward, _casts, _torch
-from amp_shim._scaler import LossScaler
-from amp_shim._stash import Stash
+from amp_shim import _torch
+from amp_shim._autocast import casts, weights
+from amp_shim._scaling import backward
+from amp_shim._scaling.scaler import LossScaler
+from amp_shim._scaling.stash import Stash
 from amp_shim._state import _amp_state
 
 
@@ -16,7 +18,7 @@ def run(stash: Stash, step: Callable[..., Any], args: Any, kwargs: dict[str, Any
     """Call the optimizer's own ``step``, unless the gradients have overflowed."""
     positional = bool(args) and callable(args[0])
     closure = args[0] if positional else kwargs.get("closure")
-    if closure is not None and stash.master_weights:
+    if closure is not None and stash.masters.enabled:
         raise RuntimeError(
             "optimizer.step(closure) does not work with master weights. Call the closure and "
             "then optimizer.step(), or use opt_level='O1'."
@@ -28,13 +30,14 @@ def run(stash: Stash, step: Callable[..., Any], args: Any, kwargs: dict[str, Any
     elif closure is not None:
         kwargs = {**kwargs, "closure": _Closure(closure, stash)}
     try:
-        with _casts.Only():
+        with casts.Only():
             result = step(*args, **kwargs)
     except _Abandoned as abandoned:
         _skip(stash, abandoned.culprit)
         return abandoned.loss
+    weights.forget()
     stash.masters.copy_to_model()
-    stash.masters.drop_used_gradients()
+    stash.masters.end_step()
     if hasattr(_amp_state, "stall_watch"):
         _amp_state.stall_watch.stepped(stash)
     stash.skipped_in_a_row = 0
@@ -43,28 +46,29 @@ def run(stash: Stash, step: Callable[..., Any], args: Any, kwargs: dict[str, Any
 
 def _prepare(stash: Stash, has_closure: bool) -> LossScaler | None:
     """Get the gradients and masters ready. Return the scaler that overflowed, if one did."""
-    _backward.settle(stash)
+    backward.settle(stash)
     masters = stash.masters
-    masters.begin_use()
+    masters.follow_model()
     masters.drop_cleared_gradients()
-    verdict, edited = _read(stash.verdict, masters.edited())
-    if verdict and has_closure:
+    masters.check_gradients()
+    overflowed, edited = _read(stash.overflowed_loss, masters.edited())
+    if overflowed and has_closure:
         raise RuntimeError(
             "An earlier backward pass overflowed, so this step must be skipped, and a step with a "
             "closure cannot be. Run every backward pass inside the closure, or none."
         )
     masters.take_edits(edited)
-    stash.verdict = None
-    return stash.judges[verdict - 1] if verdict else None
+    stash.overflowed_loss = None
+    return stash.scalers[overflowed - 1] if overflowed else None
 
 
-def _read(verdict: Tensor | None, edited: Tensor | None) -> tuple[int, list[int]]:
+def _read(overflowed: Tensor | None, edited: Tensor | None) -> tuple[int, list[int]]:
     """Fetch both in one transfer. This is the one host sync of a training step."""
     if edited is None:
-        return 0 if verdict is None else int(verdict), []
-    if verdict is None:
+        return 0 if overflowed is None else int(overflowed), []
+    if overflowed is None:
         return 0, edited.tolist()
-    first, *rest = torch.cat([verdict.view(1), edited.to(verdict)]).tolist()
+    first, *rest = torch.cat([overflowed.view(1), edited.to(overflowed)]).tolist()
     return first, rest
 
 
@@ -74,7 +78,7 @@ def _skip(stash: Stash, culprit: LossScaler) -> None:
         f"reducing loss scale to {culprit.loss_scale()}"
     )
     _torch.mark_stepped(stash.optimizer)
-    stash.masters.drop_used_gradients()
+    stash.masters.end_step()
     stash.skipped_in_a_row += 1
     if hasattr(_amp_state, "stall_watch"):
         _amp_state.stall_watch.skipped(stash, culprit)
@@ -94,7 +98,7 @@ class _Closure:
     def __init__(self, closure: Callable[..., Any], stash: Stash) -> None:
         self._closure = closure
         self._stash = stash
-        self._casts = _casts.active()
+        self._casts = casts.active()
         self._versions = _torch.versions(stash.params())
         self._calls = 0
 
@@ -102,7 +106,7 @@ class _Closure:
         self._calls += 1
         tried = None
         while True:
-            with _casts.Only(self._casts):
+            with casts.Only(self._casts):
                 loss = self._closure(*args, **kwargs)
             if (culprit := _prepare(self._stash, has_closure=False)) is None:
                 return loss
