@@ -60,6 +60,27 @@ def conjuncts(test: ast.expr, holds: bool) -> Iterator[Condition]:
         yield test, holds
 
 
+def simplified(node: ast.expr, answers: Mapping[ast.expr, bool]) -> ast.expr:
+    """A condition with the known answers put in, and what they decide taken out."""
+    if node in answers:
+        return ast.Constant(answers[node])
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        inner = simplified(node.operand, answers)
+        if isinstance(inner, ast.Constant):
+            return ast.Constant(not inner.value)
+        return node if inner is node.operand else ast.UnaryOp(ast.Not(), inner)
+    if not isinstance(node, ast.BoolOp):
+        return node
+    values = [simplified(value, answers) for value in node.values]
+    if values == node.values:
+        return node
+    decisive = isinstance(node.op, ast.Or)
+    kept = [value for value in values if not is_constant(value, not decisive)]
+    if any(is_constant(value, decisive) for value in kept) and all(map(is_pure, kept)):
+        return ast.Constant(decisive)
+    return ast.BoolOp(node.op, kept) if len(kept) > 1 else (kept or [ast.Constant(not decisive)])[0]
+
+
 class Conditions:
     """Compares tests across functions. Get it with ``program.cached(Conditions)``."""
 

@@ -127,7 +127,7 @@ class Casts:
         )
         if not (is_complete and is_safe):
             raise Obstacle(
-                blocker,
+                statement,
                 "this statement runs a forward pass and also computes or applies gradients, "
                 "and only the first may be under autocast",
                 "split it in two",
@@ -154,7 +154,7 @@ class Casts:
                 self.marks[statement] = reasons
         size = -1
         while size != (size := len(self.half.flow.holders) + len(self.marks)):
-            self.half.add(filter(self.ops.may_lower, self.code_under_autocast()))
+            self.half.add(node for node in self.code_under_autocast() if self.ops.may_lower(node))
             self._mark_consumers()
 
     def _runs_here(self, node: ast.expr) -> bool:

@@ -107,8 +107,8 @@ class Effects:
             return origin.partition(".")[0] in self._exposed
         if origin in self._exposed or origin in self._trained:
             return True
-        is_call = isinstance(origin, ast.Call)
-        return is_call and last_name(origin) in (*libraries.PARAMETER_METHODS, "master_params")
+        name = last_name(origin) if isinstance(origin, ast.Call) else ""
+        return name in (*libraries.PARAMETER_METHODS, "master_params")
 
     def _inside(self, origin: Origin) -> Iterator[Origin]:
         """The values that one may keep a reference to."""
@@ -139,7 +139,7 @@ class Effects:
     @cached_property
     def _trained(self) -> set[Origin]:
         """Where the models, the optimizers and what these were given are made."""
-        found = set(self.models.made)
+        found: set[Origin] = set(self.models.made)
         for node in (node for optimizer in self.optimizers for node in optimizer.given):
             found.update(self.origins.of(node))
             found.update(parameters_of(node, self.models))

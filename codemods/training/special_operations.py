@@ -180,7 +180,7 @@ def check_backward_code(casts: Casts) -> None:
             if not is_cast and any(ops.calls.find(n, multiplies) for n in ops.calls.body(method)):
                 raise Obstacle(
                     method,
-                    "this `backward` multiplies tensors that autocast would leave in two precisions",
+                    "this `backward` multiplies tensors after autocast has ended",
                     "decorate the Function with torch.amp.custom_fwd and custom_bwd",
                 )
     for node in (node for name in _BACKWARD_HOOKS for node in program.attributes(name)):

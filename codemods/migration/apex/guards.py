@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.migration.apex.uses import AmpFile, member_of_amp
 from codemods.migration.patch import Patch, is_probe
+from codemods.program.conditions import simplified
 from codemods.program.names import import_path, qualified, within
 from codemods.program.scopes import Try, bound_name
-from codemods.program.syntax import flatten, is_constant, is_load, is_pure, last_name
+from codemods.program.syntax import flatten, is_constant, is_load, last_name
 
 _AMP_SWITCH = re.compile(r"(?i)fp16|half|mixed|(?:\b|_)amp\b.*=")
 
@@ -181,27 +182,6 @@ def gives_up(statement: ast.stmt) -> bool:
     last = statement.body[-1]
     exits = isinstance(last, ast.Expr) and last_name(last.value) in ("exit", "error")
     return exits or isinstance(last, ast.Raise)
-
-
-def simplified(node: ast.expr, answers: Mapping[ast.expr, bool]) -> ast.expr:
-    """A condition with the known answers put in, and what they decide taken out."""
-    if node in answers:
-        return ast.Constant(answers[node])
-    if isinstance(node, ast.UnaryOp) and _is_not(node):
-        inner = simplified(node.operand, answers)
-        if isinstance(inner, ast.Constant):
-            return ast.Constant(not inner.value)
-        return node if inner is node.operand else ast.UnaryOp(ast.Not(), inner)
-    if not isinstance(node, ast.BoolOp):
-        return node
-    values = [simplified(value, answers) for value in node.values]
-    if values == node.values:
-        return node
-    decisive = isinstance(node.op, ast.Or)
-    kept = [value for value in values if not is_constant(value, not decisive)]
-    if any(is_constant(value, decisive) for value in kept) and all(map(is_pure, kept)):
-        return ast.Constant(decisive)
-    return ast.BoolOp(node.op, kept) if len(kept) > 1 else (kept or [ast.Constant(not decisive)])[0]
 
 
 def settle(file: AmpFile, answers: Mapping[ast.expr, bool], patch: Patch) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from codemods.migration.apex.guards import simplified
 from codemods.migration.apex.setups import Setup
 from codemods.program import binding
 from codemods.program.calls import Calls
+from codemods.program.conditions import simplified
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
 from codemods.training.obstacle import Obstacle
