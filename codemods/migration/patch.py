@@ -25,9 +25,9 @@ class Patch:
         #: What still needs a person once the edits are made.
         self.leftovers: list[Finding] = []
         self._gone: set[ast.AST] = set()
-        self._names: set[str] = set()
-        self._defined: dict[tuple[Path, str], str] = {}
-        self._imports: dict[tuple[Path, object], Edit] = {}
+        self._names: dict[Path, set[str]] = defaultdict(set)
+        #: The new imports and helpers of each file.
+        self._preamble: dict[tuple[Path, object], Edit] = {}
 
     def add(self, *edits: Edit) -> None:
         self.edits += edits
@@ -57,9 +57,7 @@ class Patch:
         module = self.program.module(at)
         name, edits = library_name(module, library, at)
         for edit in edits:
-            key = module.path, getattr(edit, "code", None)
-            earlier = self._imports.setdefault(key, edit)
-            self._imports[key] = min(earlier, edit, key=lambda edit: position(edit.node))
+            self._add_earliest((module.path, getattr(edit, "code", None)), edit)
         return name
 
     def fresh_name(self, wishes: Sequence[str], at: ast.AST) -> str:
@@ -75,35 +73,44 @@ class Patch:
         kin = [
             c for cls in filter(None, map(program.class_of, routines)) for c in program.family(cls)
         ]
-        taken = self._names.union(*map(names_in, set(map(program.module, [*nodes, *kin]))))
+        modules = set(map(program.module, [*nodes, *kin]))
+        taken = set().union(*map(names_in, modules), *(self._names[m.path] for m in modules))
         name = _first_free(wishes, taken)
-        self._names.add(name)
+        for module in modules:
+            self._names[module.path].add(name)
         return name
 
-    def define(self, name: str, code: str, at: ast.AST) -> str:
-        """Add a function below the imports of a file. ``code`` has ``{name}`` for its name."""
+    def helper_name(self, wish: str, at: ast.AST) -> str:
+        return _first_free([wish], names_in(self.program.module(at), attributes=False))
+
+    def place_for_helpers(self, at: ast.AST) -> ast.stmt:
+        """The first top-level statement that defines something or holds ``at``."""
         module = self.program.module(at)
-        if (module.path, code) in self._defined:
-            return self._defined[module.path, code]
-        while name in names_in(module, attributes=False):
-            name += "_"
-        self._defined[module.path, code] = name
-        body = module.tree.body
-        stop = next(
-            index
-            for index, statement in enumerate(body)
+        return next(
+            statement
+            for statement in module.tree.body
             if isinstance(statement, Function | ast.ClassDef) or module.contains(statement, at)
         )
+
+    def define(self, name: str, code: str, at: ast.AST) -> None:
+        """Add a function or a class below the imports of a file, once."""
+        module = self.program.module(at)
+        body = module.tree.body
+        stop = body.index(self.place_for_helpers(at))
         imports = [i for i in range(stop) if isinstance(body[i], ast.Import | ast.ImportFrom)]
         is_tidy = isinstance(body[stop], Function | ast.ClassDef) or not imports
         anchor = body[max(stop - 1, 0) if is_tidy else imports[-1]]
-        self.add(Insert(anchor, "\n\n" + code.replace("{name}", name), after=stop > 0))
-        return name
+        edit = Insert(anchor, "\n\n" + code, after=stop > 0)
+        self._add_earliest((module.path, name), edit)
+
+    def _add_earliest(self, key: tuple[Path, object], edit: Edit) -> None:
+        earlier = self._preamble.setdefault(key, edit)
+        self._preamble[key] = min(earlier, edit, key=lambda edit: position(edit.node))
 
     def finish(self, summary: str) -> Fix:
         self._drop_empty_blocks()
         by_path: dict[Path, list[Edit]] = defaultdict(list)
-        for edit in dict.fromkeys([*self._imports.values(), *self.edits]):
+        for edit in dict.fromkeys([*self._preamble.values(), *self.edits]):
             by_path[self.program.module(edit.node).path].append(edit)
         return Fix(summary, dict(by_path), sorted(set(self.notes)))
 

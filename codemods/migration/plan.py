@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from codemods.findings import Finding, Fix, Options
+from codemods.migration.apex.go_native import go_native
 from codemods.migration.apex.groups import Group, find_groups
 from codemods.migration.apex.requirements import requirement_notes
 from codemods.migration.apex.to_shim import swap_imports
 from codemods.migration.apex.uses import AmpFile
 from codemods.migration.patch import Patch
-from codemods.migration.rewrite_group import go_native
 from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.training.obstacle import Obstacle

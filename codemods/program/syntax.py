@@ -67,6 +67,11 @@ def is_constant(node: ast.AST | None, *values: object) -> bool:
     )
 
 
+def is_literal(node: ast.expr) -> bool:
+    """Whether it is made of constants alone, as ``2**20`` is."""
+    return not any(isinstance(inner, ast.Name) for inner in ast.walk(node))
+
+
 def is_pure(node: ast.expr) -> bool:
     """Whether evaluating it twice, or not at all, changes nothing."""
     return not any(

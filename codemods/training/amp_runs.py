@@ -24,6 +24,7 @@ class AmpRuns:
     ) -> None:
         self.program, self.setups, self.answers = program, setups, answers
         self.calls, self.conditions = program.cached(Calls), program.cached(Conditions)
+        self.is_added = any(setup.is_added for setup in setups)
         self.facts = {setup.call: self._facts_at(setup) for setup in setups}
         self._shared = self._common(list(self.facts))
         #: A script that nothing else calls into knows which setup has run: its own.

@@ -22,6 +22,7 @@ from codemods.program.syntax import (
     expressions,
     flatten,
     is_pure,
+    last_name,
     parts,
     position,
 )
@@ -33,28 +34,24 @@ from codemods.training.obstacle import Obstacle
 from codemods.training.operations import Operations
 
 
-class Casts:
-    """If ``training_only``, evaluation stays in float32."""
+def is_backward(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and last_name(node) == "backward"
 
-    def __init__(
-        self,
-        ops: Operations,
-        runs: AmpRuns,
-        backwards: Sequence[Backward],
-        training_only: bool = False,
-    ) -> None:
+
+class Casts:
+    """Where mixed precision is being added, evaluation stays in float32."""
+
+    def __init__(self, ops: Operations, runs: AmpRuns, backwards: Sequence[Backward]) -> None:
         self.ops, self.runs, self.calls, self.program = ops, runs, ops.calls, ops.program
-        self.backwards, self.training_only = backwards, training_only
+        self.backwards, self.training_only = backwards, runs.is_added
         steps = [step for optimizer in ops.effects.optimizers for step in optimizer.steps]
         self.events = {*(s.call for s in runs.setups), *(b.call for b in backwards), *steps}
         self._training = self.calls.above(backward.call for backward in backwards)
         self.drivers = dict.fromkeys(self.calls.above(sorted(self.events, key=position)))
-        self.live = live_functions(self.program, self.drivers)
-        alive = {*self.live, *self.drivers}
+        self.live = dict.fromkeys(live_functions(self.program, self.drivers))
+        halved = halved_by_hand(ops)
         self.half_inputs = [
-            node
-            for node in halved_by_hand(ops)
-            if self.program.routine(node) in alive and not runs.is_off(node)
+            node for node in halved if self.is_alive(node) and not runs.is_off(node)
         ]
         self._below = cache(self._list_below)
         #: Each statement that needs autocast, with the expressions that are the reason.
@@ -67,6 +64,16 @@ class Casts:
             self.drivers |= dict.fromkeys(more)
             self._mark()
         self._check_losses()
+
+    def is_alive(self, node: ast.AST) -> bool:
+        routine = self.program.routine(node)
+        return routine in self.live or routine in self.drivers
+
+    def plain_backward_passes(self) -> Iterator[ast.expr]:
+        """Those that follow a forward pass under autocast, in the same routine or below it."""
+        for routine in dict.fromkeys(map(self.program.routine, self.marks)):
+            found = (self.calls.find(node, is_backward) for node in self.calls.body(routine))
+            yield from filter(None, found)
 
     # What is cast
 
@@ -146,7 +153,7 @@ class Casts:
             if self.activity.may_be_on(statement)
         }
         for statement, nodes in self._candidates.items():
-            is_training = self._is_in_iteration(statement)
+            is_training = self.is_in_iteration(statement)
             if self.training_only and not (is_training and self._precedes_backward(statement)):
                 continue
             test = self.ops.may_lower if is_training or self.half_inputs else self.ops.runs_module
@@ -172,7 +179,7 @@ class Casts:
         )
         return not (is_ours or self.runs.is_off(node) or self.calls.find(node, self._is_event))
 
-    def _is_in_iteration(self, statement: ast.stmt) -> bool:
+    def is_in_iteration(self, statement: ast.stmt) -> bool:
         routine = self.program.routine(statement)
         if routine not in self._training:
             return False
@@ -190,9 +197,9 @@ class Casts:
 
     def _ways_to_backward(self, routine: Routine) -> Iterator[ast.expr]:
         for node in self.calls.body(routine):
-            is_backward = any(node is backward.call for backward in self.backwards)
+            is_own = any(node is backward.call for backward in self.backwards)
             targets = self.calls.targets(node) if isinstance(node, ast.Call) else ()
-            if is_backward or any(function in self._training for function in targets):
+            if is_own or any(function in self._training for function in targets):
                 yield node
 
     def _mark_consumers(self) -> None:
@@ -271,7 +278,7 @@ class Casts:
 
     def is_evaluation(self, statement: ast.stmt) -> bool:
         """Whether training stays the same if a statement runs in float32."""
-        if self.half_inputs or self._is_in_iteration(statement):
+        if self.half_inputs or self.is_in_iteration(statement):
             return False
         # It must not be handed float16 values from the training loop.
         elsewhere = HalfValues(
@@ -279,7 +286,7 @@ class Casts:
             (
                 node
                 for other, reasons in self.marks.items()
-                if self._is_in_iteration(other)
+                if self.is_in_iteration(other)
                 for node in reasons
             ),
         )

@@ -87,22 +87,25 @@ class Effects:
     def may_hold_parameters(self, node: ast.expr) -> bool:
         return self._holds(node, False)
 
+    def holds_parameters(self, node: ast.expr) -> bool:
+        return self._holds(node, True)
+
     def _find_holder(self, node: ast.expr, surely: bool) -> bool:
         origins = self.origins.of(node)
-        reached = closure(origins, self._inside)
+        reached = closure(origins, self.inside)
         if not (surely or (origins and all(map(self._is_transparent, reached)))):
             return True
-        return any(map(self._is_holder, reached)) or self.models.owns(node)
+        return any(map(self.is_holder, reached)) or self.models.owns(node)
 
     def _is_transparent(self, origin: Origin) -> bool:
-        """Whether ``_inside`` tells all that a value can lead to."""
+        """Whether ``inside`` tells all that a value can lead to."""
         if isinstance(origin, ast.Call):
             name = self.calls.library(origin)
             return not (name.startswith("torch.nn.") and name.endswith("Parameter"))
         opaque = ast.arg | ast.Name | ast.FunctionDef | ast.Lambda | ast.ClassDef | Instance
         return not isinstance(origin, opaque)
 
-    def _is_holder(self, origin: Origin) -> bool:
+    def is_holder(self, origin: Origin) -> bool:
         if isinstance(origin, str):
             return origin.partition(".")[0] in self._exposed
         if origin in self._exposed or origin in self._trained:
@@ -110,7 +113,7 @@ class Effects:
         name = last_name(origin) if isinstance(origin, ast.Call) else ""
         return name in (*libraries.PARAMETER_METHODS, "master_params")
 
-    def _inside(self, origin: Origin) -> Iterator[Origin]:
+    def inside(self, origin: Origin) -> Iterator[Origin]:
         """The values that one may keep a reference to."""
         nodes: list[ast.expr] = []
         if isinstance(origin, Item | Row):

@@ -41,8 +41,7 @@ def unfound_losses(found: Sequence[ast.Call], casts: Casts) -> Iterator[ast.Call
     program, origins = casts.program, casts.calls.origins
     called = {origin for call in found for origin in origins.of(call.func)}
     for made in filter(None, map(program.call_of, program.named("BCELoss"))):
-        is_live = program.routine(made) in {*casts.live, *casts.drivers}
-        if is_live and made not in called and program.call_around(made):
+        if casts.is_alive(made) and made not in called and program.call_around(made):
             yield made
 
 
@@ -121,8 +120,7 @@ def _is_widened(node: ast.expr | None, ops: Operations, depth: int = 0) -> bool:
 
 def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> list[ast.expr]:
     """The float16 values that go into something that apex gave float32."""
-    half, ops, program = casts.half, casts.ops, casts.program
-    alive = {*casts.live, *casts.drivers}
+    half, ops = casts.half, casts.ops
     found = [node for node, use in half.uses() if half.needs_float32(node, use, device)]
     if any(ops.name(node) in precision.FLOAT_UNDER_APEX for node in nodes):
         # What a module is given is mostly the output of another.
@@ -137,7 +135,7 @@ def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> li
     return [
         node
         for node in dict.fromkeys([*found, *casts.uncovered])
-        if program.routine(node) in alive and not casts.runs.is_off(node)
+        if casts.is_alive(node) and not casts.runs.is_off(node)
     ]
 
 
@@ -184,6 +182,5 @@ def check_backward_code(casts: Casts) -> None:
                     "decorate the Function with torch.amp.custom_fwd and custom_bwd",
                 )
     for node in (node for name in _BACKWARD_HOOKS for node in program.attributes(name)):
-        is_live = program.routine(node) in {*casts.live, *casts.drivers}
-        if is_live and ops.calls.does(program.statement(node), multiplies):
+        if casts.is_alive(node) and ops.calls.does(program.statement(node), multiplies):
             raise Obstacle(node, "this hook multiplies tensors after autocast has ended")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from codemods.migration.apex.backwards import Backward
-from codemods.migration.apex.parameters import is_all_of
 from codemods.migration.apex.uses import member_of_amp
-from codemods.migration.operations import Operations
 from codemods.program.syntax import arguments, is_pure
+from codemods.training.analysis import Training
+from codemods.training.parameters import holds_exactly
 
 
 @dataclass
@@ -23,16 +22,13 @@ class Merge:
 
 
 class Arms:
-    def __init__(
-        self, backwards: Collection[Backward], masters: Mapping[ast.Call, ast.expr], ops: Operations
-    ) -> None:
-        self.backwards = {backward.statement: backward for backward in backwards}
-        self.masters, self.ops = masters, ops
+    def __init__(self, masters: Mapping[ast.Call, ast.expr], training: Training) -> None:
+        self.backwards = {backward.statement: backward for backward in training.backwards}
+        self.masters, self.training, self.program = masters, training, training.program
 
     def merges(self) -> Iterator[Merge]:
-        program = self.ops.program
         sites: list[ast.AST] = [*self.backwards, *self.masters]
-        around = (outer for site in sites for outer in program.ancestors(site))
+        around = (outer for site in sites for outer in self.program.ancestors(site))
         for branch in dict.fromkeys(n for n in around if isinstance(n, ast.If | ast.IfExp)):
             arms = [branch.body, branch.orelse]
             for amp_arm, plain_arm in (arms, arms[::-1]) if is_pure(branch.test) else ():
@@ -44,13 +40,14 @@ class Arms:
     def _alike(self, amp: object, plain: object, found: dict[ast.Call, ast.expr]) -> bool:
         if isinstance(amp, ast.With) and amp in self.backwards:
             backward = self.backwards[amp]
-            twin = backward.twin
-            if twin is None or plain is not self.ops.program.statement(twin):
+            unscaled = backward.plain
+            if unscaled is None or plain is not self.program.statement(unscaled):
                 return False
-            return self._alike(arguments(backward.call), arguments(twin), found)
+            is_same = self._alike(arguments(backward.call), arguments(unscaled), found)
+            return is_same and self.training.runs.is_off(unscaled)
         if isinstance(amp, ast.Call) and amp in self.masters and isinstance(plain, ast.expr):
             found[amp] = plain
-            return is_all_of(plain, self.masters[amp], self.ops)
+            return holds_exactly(self.masters[amp], plain, self.training.models)
         if isinstance(amp, list) and isinstance(plain, list):
             kept = [item for item in amp if not self._imports_amp(item)]
             return len(kept) == len(plain) and all(
@@ -66,5 +63,5 @@ class Arms:
     def _imports_amp(self, node: object) -> bool:
         names = node.names if isinstance(node, ast.Import | ast.ImportFrom) else []
         return bool(names) and all(
-            member_of_amp(self.ops.program.qualified(a)) is not None for a in names
+            member_of_amp(self.program.qualified(a)) is not None for a in names
         )

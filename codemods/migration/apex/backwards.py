@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
 
-from codemods.migration.apex.setups import items, named_arguments
+from codemods.migration.apex.setups import named_arguments
 from codemods.migration.apex.uses import member_of_amp
 from codemods.program.program import Program
-from codemods.program.syntax import calls, is_constant, is_pure, last_name, parts, receiver, same
+from codemods.program.syntax import (
+    calls,
+    is_constant,
+    is_pure,
+    items,
+    last_name,
+    parts,
+    receiver,
+    same,
+)
+from codemods.training.loop import Backward
 from codemods.training.obstacle import Obstacle
 
 _PARAMETERS = "loss optimizers loss_id model delay_unscale delay_overflow_check".split()
-
-
-@dataclass(frozen=True)
-class Backward:
-    """One ``with amp.scale_loss(loss, optimizers) as scaled: scaled.backward()``."""
-
-    statement: ast.With
-    loss: ast.expr
-    optimizers: list[ast.expr]
-    call: ast.Call
-    is_delayed: bool
-    #: The ``loss.backward()`` in the other arm of the ``if`` around it.
-    twin: ast.Call | None
-
-    @property
-    def calls(self) -> list[ast.Call]:
-        return [self.call, self.twin] if self.twin else [self.call]
 
 
 def read_backward(call: ast.Call, program: Program) -> Backward:
@@ -37,7 +29,7 @@ def read_backward(call: ast.Call, program: Program) -> Backward:
     if not isinstance(statement, ast.With) or [i.context_expr for i in statement.items] != [call]:
         raise Obstacle(call, "`scale_loss` is not alone in a `with`", "give it its own `with`")
     if _is_set(named.get("delay_overflow_check")):
-        raise Obstacle(call, "GradScaler has no `delay_overflow_check`", "leave it out")
+        raise Obstacle(call, "GradScaler has no `delay_overflow_check`")
     options = (value for name, value in named.items() if name != "loss")
     if not ({"loss", "optimizers"} <= named.keys() and all(map(is_pure, options))):
         raise Obstacle(call, "an argument of `scale_loss` comes from a call", "use a variable")
@@ -48,8 +40,9 @@ def read_backward(call: ast.Call, program: Program) -> Backward:
         named["loss"],
         items(named["optimizers"]),
         _backward_call(statement, program),
+        loss_id=named.get("loss_id"),
         is_delayed=_is_set(named.get("delay_unscale")),
-        twin=_twin(statement, named["loss"], program),
+        plain=_plain_backward(statement, named["loss"], program),
     )
 
 
@@ -67,7 +60,6 @@ def _backward_call(statement: ast.With, program: Program) -> ast.Call:
     raise Obstacle(
         statement.body[-1],
         "the `scale_loss` block does more than call `backward`, on gradients that are scaled",
-        "move the rest below the block",
     )
 
 
@@ -79,7 +71,7 @@ def _check_confined(scaled: ast.Name, program: Program) -> None:
             raise Obstacle(use, "the scaled loss is used outside its block", "use the loss itself")
 
 
-def _twin(statement: ast.With, loss: ast.expr, program: Program) -> ast.Call | None:
+def _plain_backward(statement: ast.With, loss: ast.expr, program: Program) -> ast.Call | None:
     parent = program.parent(statement)
     if not isinstance(parent, ast.If):
         return None

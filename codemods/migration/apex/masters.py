@@ -7,21 +7,22 @@ from collections.abc import Sequence
 
 from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.migration.apex.arms import Arms
-from codemods.migration.apex.backwards import Backward
-from codemods.migration.apex.parameters import is_all_of
-from codemods.migration.native.spelling import LINE_LENGTH, Spelling
-from codemods.migration.operations import Operations
+from codemods.migration.native.enabled import unparse
+from codemods.migration.native.spelling import Spelling
 from codemods.program.scopes import Comprehension
 from codemods.program.syntax import arguments, blocks, receiver, same
+from codemods.training.analysis import Training
+from codemods.training.parameters import holds_exactly
+
+#: On a longer line, the list of parameters gets a statement of its own.
+_LONG_LINE = 100
 
 
-def rewrite_masters(
-    calls: Sequence[ast.Call], backwards: Sequence[Backward], ops: Operations, spelling: Spelling
-) -> None:
+def rewrite_masters(calls: Sequence[ast.Call], training: Training, spelling: Spelling) -> None:
     patch = spelling.patch
     optimizers = {call: (arguments(call) or [call])[0] for call in calls}
     spelled: dict[ast.Call, ast.expr] = {}
-    for merge in Arms(backwards, optimizers, ops).merges():
+    for merge in Arms(optimizers, training).merges():
         branch = merge.branch
         spelled |= merge.parameters
         if isinstance(branch, ast.If):
@@ -30,20 +31,22 @@ def rewrite_masters(
             kept = branch.body if merge.keeps_body else branch.orelse
             patch.add(Replace(branch, Code("{0}", (kept,))))
     for call, optimizer in optimizers.items():
-        if plain := spelled.get(call) or _model_parameters(call, optimizer, ops):
-            patch.add(Replace(call, ast.unparse(plain)))
+        if plain := spelled.get(call) or _model_parameters(call, optimizer, training):
+            patch.add(Replace(call, unparse(plain, spelling.quote(call))))
         else:
             _list_parameters(call, optimizer, spelling)
 
 
-def _model_parameters(call: ast.Call, optimizer: ast.expr, ops: Operations) -> ast.expr | None:
+def _model_parameters(call: ast.Call, optimizer: ast.expr, training: Training) -> ast.expr | None:
     """The ``model.parameters()`` that the optimizer was made from, if it still means that."""
-    routine = ops.program.routine(call)
-    at_hand = [holder for holder in ops.models.holders if ops.program.routine(holder) is routine]
-    for maker in ops.calls.sources(optimizer):
+    program, models = training.program, training.models
+    holders = models.flow.holders.keys() - models.flow.doubtful
+    at_hand = [node for node in holders if program.routine(node) is program.routine(call)]
+    for maker in training.calls.sources(optimizer):
         for value in arguments(maker)[:1] if isinstance(maker, ast.Call) else ():
             model = receiver(value) if isinstance(value, ast.Call) else None
-            if model and any(same(model, h) for h in at_hand) and is_all_of(value, optimizer, ops):
+            is_at_hand = model is not None and any(same(model, node) for node in at_hand)
+            if is_at_hand and holds_exactly(optimizer, value, models):
                 return value
     return None
 
@@ -53,7 +56,7 @@ def _list_parameters(call: ast.Call, optimizer: ast.expr, spelling: Spelling) ->
     template = spelling.quoted('[p for group in {0}.param_groups for p in group["params"]]', call)
     statement = program.statement(call)
     line = program.module(call).source.lines[call.lineno - 1].rstrip()
-    is_long = len(line) - len("amp.master_params()") + len(template) > LINE_LENGTH
+    is_long = len(line) - len("amp.master_params()") + len(template) > _LONG_LINE
     is_conditional = ast.IfExp | ast.BoolOp | ast.Lambda | Comprehension
     is_movable = not blocks(statement) and not any(
         isinstance(outer, is_conditional) for outer in program.ancestors(call)

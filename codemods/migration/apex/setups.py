@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 from codemods.edits import Code, Replace
 from codemods.migration.patch import Patch
 from codemods.program.calls import Calls
 from codemods.program.program import Program
-from codemods.program.syntax import is_constant, is_pure, parts, same
+from codemods.program.syntax import is_constant, is_pure, items, parts, same
+from codemods.training.loop import LEVELS, Setup
 from codemods.training.obstacle import Obstacle
 
 _PARAMETERS = """models optimizers enabled opt_level cast_model_type patch_torch_functions
@@ -19,25 +19,14 @@ min_loss_scale max_loss_scale""".split()
 #: The values with which an option asks for nothing that autocast and GradScaler do not do.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "cast_model_type": (None,),
-    "patch_torch_functions": (None, True),
-    "master_weights": (None, True),
-    "loss_scale": (None, "dynamic"),
+    "patch_torch_functions": (None,),
+    "master_weights": (None,),
     "cast_model_outputs": (None,),
     "min_loss_scale": (None,),
     "max_loss_scale": (),
 }
-LEVELS = frozenset({"O0", "O1", "O2", "O3"})
-
-
-@dataclass(frozen=True)
-class Setup:
-    call: ast.Call
-    models: ast.expr
-    optimizers: ast.expr | None
-    enabled: ast.expr | None
-    level: ast.expr | None
-    #: The levels that ``level`` may turn out to be.
-    levels: frozenset[str]
+#: The levels that set an option to True by themselves.
+_TRUE_AT = {"patch_torch_functions": {"O1"}, "master_weights": {"O2"}}
 
 
 def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.expr]:
@@ -48,29 +37,30 @@ def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.
     return named
 
 
-def items(node: ast.expr | None) -> list[ast.expr]:
-    if node is None:
-        return []
-    return node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
-
-
 def read_setup(call: ast.Call, calls: Calls) -> Setup:
     named = named_arguments(call, _PARAMETERS)
     level = named.get("opt_level")
     levels = _levels(level, calls)
-    if "O3" in levels and levels != LEVELS:
-        raise Obstacle(call, "O3 keeps the weights in fp16, which autocast does not", "use O1")
+    optimizers = None if is_constant(named.get("optimizers"), None) else named.get("optimizers")
+    if "O3" in levels and levels != LEVELS and optimizers:
+        raise Obstacle(call, "O3 trains weights in float16, which autocast does not do")
     if "models" not in named:
         raise Obstacle(call, "`initialize` is given no model")
     for option, harmless in _HARMLESS.items():
-        value = named.get(option)
-        if value and not all(is_constant(end, *harmless) for end in calls.sources(value)):
-            raise Obstacle(value, f"torch.amp has no equivalent of this `{option}`", "leave it out")
-    for option in ("enabled", "opt_level", "keep_batchnorm_fp32", "num_losses", "verbosity"):
-        if option in named and not is_pure(named[option]):
-            raise Obstacle(named[option], f"`{option}` comes from a call", "put it in a variable")
-    optimizers = None if is_constant(named.get("optimizers"), None) else named.get("optimizers")
-    return Setup(call, named["models"], optimizers, named.get("enabled"), level, levels)
+        harmless += (True,) * (levels == _TRUE_AT.get(option))
+        if (value := named.get(option)) and not _is_one_of(value, harmless, calls):
+            raise Obstacle(value, f"torch.amp has no equivalent of this `{option}`")
+    for option, value in named.items():
+        if option not in ("models", "optimizers") and not is_pure(value):
+            raise Obstacle(value, f"`{option}` comes from a call", "put it in a variable")
+    scale = named.get("loss_scale")
+    if scale and (optimizers is None or _is_one_of(scale, (None, "dynamic"), calls)):
+        scale = None
+    return Setup(call, named["models"], optimizers, named.get("enabled"), level, levels, scale)
+
+
+def _is_one_of(value: ast.expr, allowed: Sequence[object], calls: Calls) -> bool:
+    return all(is_constant(end, *allowed) for end in calls.sources(value))
 
 
 def _levels(level: ast.expr | None, calls: Calls) -> frozenset[str]:
@@ -79,31 +69,27 @@ def _levels(level: ast.expr | None, calls: Calls) -> frozenset[str]:
     return frozenset(map(str, known)) if len(known) == len(ends) else LEVELS
 
 
-def note_level(setup: Setup, patch: Patch) -> None:
-    if setup.levels == LEVELS:
-        patch.note(
-            setup.call,
-            "the opt level is only known at run time: O0 stays off, and O2 and O3 now mean "
-            "autocast with fp32 weights, like O1",
-        )
-    elif "O2" in setup.levels:
-        patch.note(
-            setup.call,
-            "O2 became autocast: the weights stay in fp32, and the model returns fp16 outputs",
-        )
+def remove_setup(setup: Setup, wrappers: Mapping[ast.expr, Code], patch: Patch) -> bool:
+    """Put in what ``initialize`` returns, its arguments. Returns whether its statement goes.
 
-
-def remove_setup(setup: Setup, patch: Patch) -> bool:
-    """Put in what ``initialize`` returns, its arguments. Returns whether its statement goes."""
-    statement = patch.program.statement(setup.call)
+    ``wrappers`` hold the call that each model is now passed through, if any.
+    """
+    program = patch.program
+    statement = program.statement(setup.call)
     given = [setup.models, setup.optimizers] if setup.optimizers else [setup.models]
     result = ast.Tuple(given, ast.Load()) if setup.optimizers else setup.models
+    patch.add(*(Replace(model, code) for model, code in wrappers.items()))
     match statement:
         case ast.Expr(value=setup.call):
-            nodes = [item for value in given for item in items(value) if not is_pure(item)]
+            listed = (item for value in given for item in items(value))
+            nodes = [item for item in listed if item in wrappers or not is_pure(item)]
             lines = [f"{{{index}}}" for index in range(len(nodes))]
         case ast.Assign(targets=[target], value=setup.call) if _fits(target, setup):
-            pairs = [pair for pair in _pairs(target, result) if _matters(*pair, patch.program)]
+            pairs = [
+                (name, value)
+                for name, value in _pairs(target, result)
+                if any(item in wrappers for item in items(value)) or _matters(name, value, program)
+            ]
             nodes = [node for pair in pairs for node in pair]
             lines = _assignments(pairs)
         case _:

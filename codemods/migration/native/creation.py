@@ -1,4 +1,4 @@
-"""Choose where a scaler is made, so that it exists on every path, with or without amp."""
+"""Choose where a scaler or a flag is made, so that it exists on every path, with or without amp."""
 
 from __future__ import annotations
 
@@ -7,10 +7,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from codemods.migration.native.enabled import Term, terms_of_test
-from codemods.migration.native.wiring import Origin, Wiring
+from codemods.migration.native.wiring import Start, Wiring
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function, Try
-from codemods.program.syntax import calls_under, flatten, is_pure, is_store, last_name, position
+from codemods.program.syntax import (
+    calls_under,
+    flatten,
+    is_literal,
+    is_pure,
+    is_store,
+    last_name,
+    position,
+)
 from codemods.training.obstacle import Obstacle
 
 _OFF = (Term(ast.Constant(False)),)
@@ -30,20 +38,20 @@ def creations(wiring: Wiring, emptied: Collection[ast.stmt]) -> Iterator[Creatio
     """``emptied`` are the calls of ``initialize`` that leave no statement behind."""
     program = wiring.program
     lacking: list[ast.ClassDef] = []
-    for routine, origins in wiring.homes.items():
+    for routine, starts in wiring.homes.items():
         users = _users(wiring, routine)
         cls = program.class_of(routine)
         if routine in wiring.on_self and cls and isinstance(routine, Function):
             target = f"{routine.args.args[0].arg}.{wiring.name}"
-            single = _single(wiring, origins, users, routine.body, emptied)
+            single = _single(wiring, starts, users, routine.body, emptied)
             lacking += [other for other in wiring.classes if cls not in program.lineage(other)]
             if single and routine.name == "__init__":
                 yield replace(single, target=target)
             else:
-                yield from _in_place(wiring, origins, users, target)
+                yield from _in_place(wiring, starts, users, target)
                 lacking.append(cls)
         elif users or routine in wiring.users:
-            yield from _variable(wiring, origins, users, emptied)
+            yield from _variable(wiring, starts, users, emptied)
     for cls in dict.fromkeys(lacking):
         if set(program.lineage(cls)[1:]).isdisjoint(lacking):
             yield _default_attribute(wiring, cls)
@@ -51,16 +59,16 @@ def creations(wiring: Wiring, emptied: Collection[ast.stmt]) -> Iterator[Creatio
 
 def _variable(
     wiring: Wiring,
-    origins: Sequence[Origin],
+    starts: Sequence[Start],
     users: Sequence[ast.AST],
     emptied: Collection[ast.stmt],
 ) -> Iterator[Creation]:
-    statements = [origin.statement for origin in origins]
+    statements = [start.statement for start in starts]
     block = _shared_block(wiring, statements, users)
-    if single := _single(wiring, origins, users, block, emptied):
+    if single := _single(wiring, starts, users, block, emptied):
         yield single
         return
-    yield from _in_place(wiring, origins, users, wiring.name)
+    yield from _in_place(wiring, starts, users, wiring.name)
     # A disabled scaler stands in until `initialize` is reached, which it may never be.
     nodes = [*users, *statements]
     first = next(s for s in block if any(wiring.program.contains(s, node) for node in nodes))
@@ -68,10 +76,10 @@ def _variable(
 
 
 def _in_place(
-    wiring: Wiring, origins: Sequence[Origin], users: Sequence[ast.AST], target: str
+    wiring: Wiring, starts: Sequence[Start], users: Sequence[ast.AST], target: str
 ) -> Iterator[Creation]:
-    for origin in origins:
-        statement = origin.statement
+    for start in starts:
+        statement = start.statement
         earlier = [user for user in users if position(user) < position(statement)]
         if earlier and wiring.is_captured:
             raise Obstacle(
@@ -81,7 +89,7 @@ def _in_place(
             )
         is_used = any(wiring.program.contains(statement, user) for user in users)
         is_last = isinstance(statement, ast.Return)
-        yield Creation(statement, target, origin.terms, after=not (is_used or is_last))
+        yield Creation(statement, target, start.terms, after=not (is_used or is_last))
 
 
 def _default_attribute(wiring: Wiring, cls: ast.ClassDef) -> Creation:
@@ -109,34 +117,34 @@ def _users(wiring: Wiring, routine: Routine) -> list[ast.AST]:
 
 
 def _shared_block(
-    wiring: Wiring, origins: Sequence[ast.stmt], users: Sequence[ast.AST]
+    wiring: Wiring, starts: Sequence[ast.stmt], users: Sequence[ast.AST]
 ) -> list[ast.stmt]:
     program = wiring.program
-    for outer in [origins[0], *program.ancestors(origins[0])] if users else ():
+    for outer in [starts[0], *program.ancestors(starts[0])] if users else ():
         if isinstance(outer, ast.stmt):
             block = program.block(outer)
-            if all(any(program.contains(s, node) for s in block) for node in [*origins, *users]):
+            if all(any(program.contains(s, node) for s in block) for node in [*starts, *users]):
                 return block
-    return program.routine(origins[0]).body
+    return program.routine(starts[0]).body
 
 
 def _single(
     wiring: Wiring,
-    origins: Sequence[Origin],
+    starts: Sequence[Start],
     users: Sequence[ast.AST],
     block: list[ast.stmt],
     emptied: Collection[ast.stmt],
 ) -> Creation | None:
     """One creation below the ``if``s around ``initialize``, with their tests in ``enabled``."""
     program = wiring.program
-    origin, *others = origins
-    statement, terms = origin.statement, list(origin.terms)
+    start, *others = starts
+    statement, terms = start.statement, list(start.terms)
     while statement not in block:
         branch = program.parent(statement)
-        if not isinstance(branch, ast.If) or not _can_leave(branch, statement, emptied):
+        if not isinstance(branch, ast.If) or not _can_leave(branch, statement, terms, emptied):
             return None
         holds = statement in branch.body
-        terms[:0] = terms_of_test(branch.test, holds, wiring.calls, wiring.switch.answers)
+        terms[:0] = terms_of_test(branch.test, holds, wiring.calls, wiring.runs.answers)
         statement = branch
     earlier = flatten(block[: block.index(statement)])
     returns = (
@@ -146,16 +154,21 @@ def _single(
     if others or returns or any(position(user) < position(statement) for user in users):
         return None
     if any(program.contains(statement, user) for user in users):
-        is_builder = statement is origin.statement and not origin.is_direct
+        is_builder = statement is start.statement and not start.is_direct
         return Creation(statement, wiring.name, terms, after=False) if is_builder else None
     return Creation(statement, wiring.name, terms, after=not isinstance(statement, ast.Return))
 
 
-def _can_leave(branch: ast.If, inner: ast.stmt, emptied: Collection[ast.stmt]) -> bool:
-    """Whether the test still gives the same answer below the ``if``, and no arm is left empty."""
+def _can_leave(
+    branch: ast.If, inner: ast.stmt, terms: Sequence[Term], emptied: Collection[ast.stmt]
+) -> bool:
+    """Whether the terms still have the same values below the ``if``, and no arm is left empty."""
+    if any(term.is_option and not is_literal(term.node) for term in terms):
+        return False  # It may only exist in the runs that take this arm.
+    read = (node for test in (branch.test, *(t.node for t in terms)) for node in ast.walk(test))
     nodes = [node for arm in (branch.body, branch.orelse) for s in arm for node in ast.walk(s)]
     stored = {last_name(node) for node in nodes if is_store(node)} - {""}
-    is_steady = is_pure(branch.test) and stored.isdisjoint(map(last_name, ast.walk(branch.test)))
+    is_steady = is_pure(branch.test) and stored.isdisjoint(map(last_name, read))
     jumps = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
     rest = (s for s in branch.body if s not in emptied)
     is_emptied = inner in branch.body and all(

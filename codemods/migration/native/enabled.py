@@ -1,4 +1,4 @@
-"""Write the ``enabled=`` of a scaler: true in just those runs in which apex would have cast."""
+"""Write the ``enabled=`` of a scaler or a block: true in just the runs that use mixed precision."""
 
 from __future__ import annotations
 
@@ -8,23 +8,29 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from codemods.migration.apex.setups import Setup
 from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.conditions import simplified
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
+from codemods.training.loop import Setup
 from codemods.training.obstacle import Obstacle
+
+_OPTIONS = ("init_scale", "loss_scale")
 
 
 @dataclass(frozen=True)
 class Term:
-    """One condition of several that must all hold."""
+    """One condition of several that must all hold, or one option that goes with them."""
 
     node: ast.expr
-    kind: Literal["true", "false", "level"] = "true"
+    kind: Literal["true", "false", "not O0", "O1", "init_scale", "loss_scale"] = "true"
     #: GradScaler hands its flag back as it got it, and autocast takes nothing but a bool.
     is_bool: bool = True
+
+    @property
+    def is_option(self) -> bool:
+        return self.kind in _OPTIONS
 
 
 def terms_of_setup(setup: Setup, calls: Calls) -> Iterator[Term]:
@@ -33,7 +39,7 @@ def terms_of_setup(setup: Setup, calls: Calls) -> Iterator[Term]:
     if setup.levels == {"O0"}:
         yield Term(ast.Constant(False))
     elif setup.level is not None and "O0" in setup.levels:
-        yield Term(setup.level, "level")
+        yield Term(setup.level, "not O0")
 
 
 def terms_of_test(
@@ -85,8 +91,8 @@ def in_caller(term: Term, function: Function, call: ast.Call, calls: Calls) -> T
     if node is None:
         raise Obstacle(
             call,
-            f"the scaler belongs here, but `{ast.unparse(term.node)}`, which decides whether it "
-            f"is on, is only known inside `{function.name}`",
+            f"the scaler belongs here, but it depends on `{ast.unparse(term.node)}`, which is "
+            f"only known inside `{function.name}`",
             "call `initialize` in the function that keeps the optimizer",
         )
     return replace(term, node=node)
@@ -131,29 +137,43 @@ def _means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> b
 
 
 def render(terms: Iterable[Term], quote: str) -> str | None:
-    """The code of the conjunction, or None if it always holds."""
-    values = {ast.dump(value): value for value in map(_expression, terms)}
+    """The code of the conditions together, or None if they always hold."""
+    conditions = (_expression(term) for term in terms if not term.is_option)
+    values = {ast.dump(value): value for value in conditions}
     nodes = [value for value in values.values() if not is_constant(value, True)]
     if any(is_constant(node, False) for node in nodes):
         return "False"
     if not nodes:
         return None
-    text = ast.unparse(ast.BoolOp(ast.And(), nodes) if len(nodes) > 1 else nodes[0])
+    return unparse(ast.BoolOp(ast.And(), nodes) if len(nodes) > 1 else nodes[0], quote)
+
+
+def unparse(node: ast.expr, quote: str) -> str:
+    text = ast.unparse(node)
     return text if '"' in text or "\\" in text else text.replace("'", quote)
 
 
 def _expression(term: Term) -> ast.expr:
     node = term.node
+    if term.kind in ("O1", "not O0"):
+        return _level_test(node, is_o1=term.kind == "O1")
     if isinstance(node, ast.Constant):
-        on = node.value != "O0" if term.kind == "level" else bool(node.value)
-        return ast.Constant(on != (term.kind == "false"))
-    if term.kind == "level" and isinstance(node, ast.IfExp):
-        off = [is_constant(arm, "O0") for arm in (node.body, node.orelse)]
-        if sum(off) == 1 and all(isinstance(a, ast.Constant) for a in (node.body, node.orelse)):
-            is_bool = isinstance(node.test, ast.Compare)
-            return _expression(Term(node.test, "false" if off[0] else "true", is_bool))
-    if term.kind == "level":
-        return ast.Compare(node, [ast.NotEq()], [ast.Constant("O0")])
+        return ast.Constant(bool(node.value) != (term.kind == "false"))
     if term.kind == "false":
         return ast.UnaryOp(ast.Not(), node)
     return node if term.is_bool else ast.Call(ast.Name("bool", ast.Load()), [node], [])
+
+
+def _level_test(level: ast.expr, is_o1: bool) -> ast.expr:
+    match level:
+        case ast.Constant(value):
+            return ast.Constant(value == "O1" if is_o1 else value != "O0")
+        case ast.IfExp(test, ast.Constant() as body, ast.Constant() as orelse):
+            first, second = (is_constant(_level_test(arm, is_o1), True) for arm in (body, orelse))
+            if first == second:
+                return ast.Constant(first)
+            is_bool = isinstance(test, ast.Compare)
+            return _expression(Term(test, "true" if first else "false", is_bool))
+    if is_o1:
+        return ast.Compare(level, [ast.Eq()], [ast.Constant("O1")])
+    return ast.Compare(level, [ast.NotEq()], [ast.Constant("O0")])

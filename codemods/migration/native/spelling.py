@@ -3,48 +3,70 @@
 from __future__ import annotations
 
 import ast
-from functools import lru_cache
+from collections import Counter
+from functools import cache
+from string import Template
 
 from codemods.findings import Options
+from codemods.migration.native.helpers import TEMPLATES
 from codemods.migration.patch import Patch
-
-LINE_LENGTH = 100
+from codemods.program.module import Module
 
 
 class Spelling:
-    def __init__(self, options: Options, patch: Patch) -> None:
-        self.device, self.patch = options.device_type, patch
+    def __init__(self, options: Options, patch: Patch, dtype: str = "float16") -> None:
+        self.device, self.dtype, self.patch = options.device_type, dtype, patch
         self.is_old = not options.supports(2, 3)
+        self._usual_quote = cache(_usual_quote)
 
     def quote(self, at: ast.AST) -> str:
-        return _usual_quote(self.patch.program.module(at).source.text)
+        return self._usual_quote(self.patch.program.module(at))
 
     def quoted(self, code: str, at: ast.AST) -> str:
         """Code written with double quotes, in the file's quotes. Docstrings keep theirs."""
-        return '"""'.join(part.replace('"', self.quote(at)) for part in code.split('"""'))
+        parts = code.split('"""')
+        parts[::2] = (part.replace('"', self.quote(at)) for part in parts[::2])
+        return '"""'.join(parts)
 
-    def autocast(self, at: ast.AST, *options: str, is_off: bool = False) -> str:
+    def autocast(self, at: ast.AST, *options: str) -> str:
+        is_default = self.is_old and self.dtype == "float16"
+        dtype = [] if is_default else [f"dtype={self.patch.library('torch', at)}.{self.dtype}"]
+        return self._autocast(at, *dtype, *options)
+
+    def autocast_off(self, at: ast.AST) -> str:
+        return self._autocast(at, "enabled=False")
+
+    def _autocast(self, at: ast.AST, *options: str) -> str:
         torch = self.patch.library("torch", at)
-        if self.is_old:
-            return f"{torch}.cuda.amp.autocast({', '.join(options)})"
-        dtype = [] if is_off else [f"dtype={torch}.float16"]
-        return f"{torch}.autocast({', '.join([self._device(at), *dtype, *options])})"
+        function = f"{torch}.cuda.amp.autocast" if self.is_old else f"{torch}.autocast"
+        return f"{function}({', '.join([*self.device_argument(at), *options])})"
 
-    def new_scaler(self, target: str, enabled: str | None, at: ast.stmt) -> str:
-        torch = self.patch.library("torch", at)
-        values = [] if self.is_old else [self._device(at)]
-        values += [f"enabled={enabled}"] if enabled else []
-        head = f"{target} = {torch}.{'cuda.' * self.is_old}amp.GradScaler("
-        line = f"{head}{', '.join(values)})"
-        if at.col_offset + len(line) <= LINE_LENGTH:
-            return line
-        return f"{head}\n    {', '.join(values)}\n)"
+    def scaler_class(self, at: ast.AST) -> str:
+        return f"{self.patch.library('torch', at)}.{'cuda.' * self.is_old}amp.GradScaler"
 
-    def _device(self, at: ast.AST) -> str:
-        return self.quoted(f'"{self.device}"', at)
+    def device_argument(self, at: ast.AST) -> list[str]:
+        return [] if self.is_old else [self.quoted(f'"{self.device}"', at)]
+
+    def helper(self, wish: str, at: ast.AST) -> str:
+        """The name of one of the ``TEMPLATES``, which is added to the file of ``at``."""
+        template, top = Template(TEMPLATES[wish]), self.patch.place_for_helpers(at)
+        words = {
+            "torch": lambda: self.patch.library("torch", top),
+            "functools": lambda: self.patch.library("functools", top),
+            "to_float32": lambda: self.helper("to_float32", at),
+            "GradScaler": lambda: self.scaler_class(top),
+            "autocast": lambda: self.autocast(top),
+            "autocast_off": lambda: self.autocast_off(top),
+            "other_device": lambda: "" if self.device == "cuda" else f'"{self.device}"',
+            "dtype": lambda: self.dtype,
+        }
+        used = {word: make() for word, make in words.items() if f"${word}" in template.template}
+        name = self.patch.helper_name(wish, at)
+        self.patch.define(name, self.quoted(template.substitute(used, name=name), at), at)
+        return name
 
 
-@lru_cache(maxsize=8)
-def _usual_quote(text: str) -> str:
-    text = text.replace('"""', "")
-    return "'" if text.count("'") > text.count('"') else '"'
+def _usual_quote(module: Module) -> str:
+    texts = (module.text(n) for n in module.nodes(ast.Constant) if isinstance(n.value, str))
+    count = Counter(text[-1:] for text in texts if not text.endswith(('"""', "'''")))
+    return "'" if count["'"] > count['"'] else '"'

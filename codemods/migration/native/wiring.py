@@ -1,58 +1,68 @@
-"""Give a scaler the lifetime of its optimizer, and a way to every place that needs it.
+"""Give a scaler, or a flag, the lifetime of its setup and a way to every place that needs it.
 
-It is a variable beside ``initialize``, an attribute where a class keeps the optimizer, or a
-variable of the caller where ``initialize`` sits in a builder. Other functions get a parameter.
+It is a variable beside the setup, an attribute where a class keeps the optimizer, or a variable of
+the caller where the setup sits in a builder. Other functions get a parameter.
 """
 
 from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from codemods.edits import Append, Edit, Insert
-from codemods.migration.native.enabled import Term, in_caller, terms_of_setup, terms_of_test
-from codemods.migration.switch import Switch, conditions
-from codemods.migration.training import Unit
-from codemods.program.calls import Calls
+from codemods.migration.native.enabled import Term, in_caller, terms_of_test
+from codemods.program.conditions import branches
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_pure
+from codemods.training.amp_runs import AmpRuns
+from codemods.training.loop import Setup
 from codemods.training.obstacle import Obstacle
 
 
 @dataclass(frozen=True)
-class Origin:
-    """A statement that calls ``initialize``, directly or through a builder."""
+class Start:
+    """A statement that runs a setup, directly or through a builder."""
 
     statement: ast.stmt
     terms: tuple[Term, ...]
     is_direct: bool = True
 
 
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    #: The setups that give it a value, each with what the value depends on.
+    terms: Mapping[Setup, tuple[Term, ...]]
+    #: The expressions for the object that it goes along with: an optimizer or a model.
+    companions: Collection[ast.expr]
+    #: It stays in a routine that leads to one of these. Without any, the places that need it.
+    anchors: Sequence[ast.AST] = ()
+
+
 class Wiring:
-    def __init__(self, unit: Unit, name: str, needs: Sequence[ast.AST], switch: Switch) -> None:
-        self.unit, self.name, self.switch = unit, name, switch
-        self.calls: Calls = switch.calls
-        self.program = switch.program
+    def __init__(self, variable: Variable, needs: Sequence[ast.AST], runs: AmpRuns) -> None:
+        self.name, self.companions, self.runs = variable.name, variable.companions, runs
+        self.calls, self.program = runs.calls, runs.program
         self.edits: list[Edit] = []
-        #: The routines that make the scaler. Those in ``on_self`` make it an attribute.
-        self.homes: dict[Routine, list[Origin]] = defaultdict(list)
+        #: The routines that make the variable. Those in ``on_self`` make it an attribute.
+        self.homes: dict[Routine, list[Start]] = defaultdict(list)
         self.on_self: set[Routine] = set()
-        #: For each home, the nodes in it that lead to a use of the scaler.
+        #: For each home, the nodes in it that lead to a use of the variable.
         self.users: dict[Routine, list[ast.AST]] = defaultdict(list)
         #: The classes whose methods use the attribute.
         self.classes: list[ast.ClassDef] = []
-        #: Whether an object or a closure keeps the scaler that it was given.
+        #: Whether an object or a closure keeps the value that it was given.
         self.is_captured = False
         self._given: set[Routine] = set()
         self._injected: list[ast.ClassDef] = []
         self._needs = needs
-        self._training = self.above([backward.statement for backward in unit.backwards] or needs)
-        for setup in unit.setups:
-            terms = tuple(terms_of_setup(setup, self.calls))
-            self._settle(Origin(self.program.statement(setup.call), terms), [])
+        self._training = self.above(variable.anchors or needs)
+        for setup, terms in variable.terms.items():
+            self._settle(Start(self.program.statement(setup.call), terms), [])
+        #: The code that means the variable at each place that needs it.
         self.at = {node: self._reach(node) for node in needs}
 
     def above(self, nodes: Iterable[ast.AST]) -> list[Routine]:
@@ -66,15 +76,24 @@ class Wiring:
             ]
         return found
 
-    def _settle(self, origin: Origin, through: list[Routine]) -> None:
-        routine = self.program.routine(origin.statement)
+    def _settle(self, start: Start, through: list[Routine]) -> None:
+        routine = self.program.routine(start.statement)
         if self._keeps_on_self(routine):
             self.on_self.add(routine)
         elif isinstance(routine, Function) and routine not in [*self._training, *through]:
             for call in self.calls.callers(routine):
-                self._settle(self._lift(origin, routine, call), [*through, routine])
+                self._settle(self._lift(start, routine, call), [*through, routine])
             return
-        self.homes[routine].append(origin)
+        if self.runs.is_added:  # There is no switch, so the arms of an `if` share one scaler.
+            arms = [outer for outer, _ in branches(self.program, start.statement)]
+            start = self._around(start, arms)
+        if start not in self.homes[routine]:
+            self.homes[routine].append(start)
+
+    def _around(self, start: Start, arms: Sequence[ast.AST]) -> Start:
+        apart = (s for s in arms if not any(self.program.contains(s, n) for n in self._needs))
+        outer = [start.statement, *(s for s in apart if isinstance(s, ast.If))][-1]
+        return Start(outer, (), start.is_direct)
 
     def _keeps_on_self(self, routine: Routine) -> bool:
         program = self.program
@@ -83,34 +102,36 @@ class Wiring:
         kin = program.family(cls) if cls else []
         is_kept = any(
             isinstance(node, ast.Attribute) and program.instance_of(node.value) in kin
-            for node in self.unit.holders
+            for node in self.companions
         )
         is_shared = any(program.class_of(method) in kin for method in others)
         return bool(cls) and (is_shared or (is_kept and routine not in self._training))
 
-    def _lift(self, origin: Origin, function: Function, call: ast.Call) -> Origin:
-        branches = list(conditions(self.program, origin.statement))[::-1]
+    def _lift(self, start: Start, function: Function, call: ast.Call) -> Start:
+        if self.runs.is_added:
+            return Start(self.program.statement(call), (), is_direct=False)
+        around = list(branches(self.program, start.statement))[::-1]
         returns = [n for n in ast.walk(function) if isinstance(n, ast.Return)]
-        is_plain = all(is_pure(branch.test) for branch, _ in branches) and not any(
-            node.lineno < origin.statement.lineno for node in returns
+        is_plain = all(is_pure(branch.test) for branch, _ in around) and not any(
+            node.lineno < start.statement.lineno for node in returns
         )
         is_sure = not self.calls.is_guess(call) and not any(
-            isinstance(branch, ast.IfExp) for branch, _ in conditions(self.program, call)
+            isinstance(branch, ast.IfExp) for branch, _ in branches(self.program, call)
         )
         if not (is_plain and is_sure):
             raise Obstacle(
-                origin.statement,
+                start.statement,
                 f"the scaler belongs in the caller of `{function.name}`, which cannot tell "
                 "whether `initialize` ran",
                 "call `initialize` in the function that keeps the optimizer",
             )
         terms = [
             term
-            for branch, holds in branches
-            for term in terms_of_test(branch.test, holds, self.calls, self.switch.answers)
+            for branch, holds in around
+            for term in terms_of_test(branch.test, holds, self.calls, self.runs.answers)
         ]
-        lifted = (in_caller(term, function, call, self.calls) for term in (*terms, *origin.terms))
-        return Origin(self.program.statement(call), tuple(lifted), is_direct=False)
+        lifted = (in_caller(term, function, call, self.calls) for term in (*terms, *start.terms))
+        return Start(self.program.statement(call), tuple(lifted), is_direct=False)
 
     def _outward(self, node: ast.AST) -> Iterator[Routine]:
         while not isinstance(node, ast.Module):
@@ -118,7 +139,7 @@ class Wiring:
             yield node
 
     def _reach(self, node: ast.AST) -> str:
-        """The code that means the scaler at a node."""
+        """The code that means the variable at a node."""
         inner = node
         for routine in self._outward(node):
             if routine in self._given:
@@ -161,7 +182,7 @@ class Wiring:
             for statement in init.body:
                 value = statement.value if isinstance(statement, ast.Assign) else None
                 values = value.elts if isinstance(value, ast.Tuple) else [value]
-                held = [v for v in values if isinstance(v, ast.Name) and v in self.unit.holders]
+                held = [v for v in values if isinstance(v, ast.Name) and v in self.companions]
                 owner = program.class_of(init)
                 if held and owner and self._can_give(init):
                     self._injected.append(owner)

@@ -1,0 +1,173 @@
+"""Plan the native form of one group, or raise the Obstacle that prevents it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping, Sequence
+
+from codemods.edits import Code
+from codemods.findings import Options
+from codemods.migration.apex import levels, members, unimport
+from codemods.migration.apex.backwards import read_backward
+from codemods.migration.apex.masters import rewrite_masters
+from codemods.migration.apex.setups import read_setup, remove_setup
+from codemods.migration.apex.uses import AmpFile, Use
+from codemods.migration.native.blocks import Blocks
+from codemods.migration.native.enabled import render, terms_of_setup, unparse
+from codemods.migration.native.existing_autocast import check_existing_autocast
+from codemods.migration.native.operands import Operands
+from codemods.migration.native.regions import Regions
+from codemods.migration.native.scalers import Scaler, make_scalers, run_together
+from codemods.migration.native.spelling import Spelling
+from codemods.migration.patch import Patch
+from codemods.program.calls import Calls
+from codemods.program.program import Program
+from codemods.program.syntax import is_constant, items, last_name
+from codemods.training import special_operations
+from codemods.training.analysis import Training
+from codemods.training.loop import Setup
+from codemods.training.obstacle import Obstacle
+
+_CALLED = ("initialize", "scale_loss", "master_params")
+_PRIVATE = ("_amp_stash", "_lazy_init_maybe_master_weights")
+
+
+def go_native(files: Sequence[AmpFile], program: Program, options: Options) -> Patch:
+    patch = Patch(program)
+    answers = {file: unimport.known_answers(file) for file in files}
+    if uses := [use for file in files for use in file.uses if use.member]:
+        known = {test: answer for found in answers.values() for test, answer in found.items()}
+        _rewrite(uses, known, Spelling(options, patch))
+    for file in files:
+        unimport.remove_imports(file, answers[file], patch)
+    return patch
+
+
+def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelling) -> None:
+    patch, program = spelling.patch, spelling.patch.program
+    called = _calls_by_member(uses, spelling)
+    _check_private_names(program)
+    setups = [read_setup(call, program.cached(Calls)) for call in called["initialize"]]
+    setups = [members.take_initial_scale(setup, uses, patch) for setup in setups]
+    backwards = [read_backward(call, program) for call in called["scale_loss"]]
+    training = Training(program, setups, backwards, answers)
+    levels.check_master_weights(training)
+    _check_order(training)
+
+    is_cast = [setup for setup in setups if setup.casts_model]
+    casts_forward = bool(is_cast) and levels.needs_float32_outputs(training)
+    if casts_forward:
+        levels.check_models_can_cast_themselves(training)
+    emptied = [
+        program.statement(setup.call)
+        for setup in setups
+        if remove_setup(setup, _wrappers(setup, spelling) if casts_forward else {}, patch)
+    ]
+    regions = Regions(training.casts)
+    if not any("O1" in s.levels or (s.casts_model and not casts_forward) for s in setups):
+        regions.found = []
+    elif not regions.found:
+        raise Obstacle(setups[0].call, "no call of this model was found")
+    _keep_precision(training, regions, members.registered_half(uses, program), spelling)
+
+    scalers = make_scalers(training, emptied, spelling)
+    owners = {use: _scaler_for(use, scalers) for use in uses if use.member in members.OF_SCALER}
+    blocks = Blocks(training, regions, spelling, emptied, only_at_o1=casts_forward)
+    names = blocks.write_with(scalers)
+    for use, scaler in owners.items():
+        members.rewrite_scaler_use(use, names[scaler][use.node], spelling)
+    for use in uses:
+        if use.member in members.CASTS:
+            members.rewrite_cast(use, spelling)
+    rewrite_masters(called["master_params"], training, spelling)
+    for setup in setups:
+        levels.note_level(setup, patch)
+
+
+def _calls_by_member(uses: Sequence[Use], spelling: Spelling) -> dict[str, list[ast.Call]]:
+    called: dict[str, list[ast.Call]] = {member: [] for member in _CALLED}
+    for use in uses:
+        call = spelling.patch.program.call_of(use.node)
+        if call and use.member in called:
+            called[use.member].append(call)
+        elif use.member in called:
+            reason = f"`amp.{use.member}` is passed on or stored"
+            raise Obstacle(use.node, reason, "call it directly")
+        elif use.member not in (*members.OF_SCALER, *members.CASTS):
+            raise Obstacle(use.node, f"`amp.{use.member}` has no native form")
+    if not called["initialize"]:
+        raise Obstacle(uses[0].node, "the `initialize` that goes with this is not in the project")
+    if spelling.is_old and spelling.device != "cuda":
+        raise Obstacle(uses[0].node, "before torch 2.3, GradScaler only works on CUDA")
+    return called
+
+
+def _check_private_names(program: Program) -> None:
+    for name in _PRIVATE:
+        for module in program.mentioning(name):
+            nodes: list[ast.expr] = [*module.nodes(ast.Attribute), *module.nodes(ast.Constant)]
+            for node in nodes:
+                if last_name(node) == name or is_constant(node, name):
+                    raise Obstacle(node, f"`{name}` is private to apex, and has no native form")
+
+
+def _check_order(training: Training) -> None:
+    """In a notebook, a loop may stand above the cell that it relies on."""
+    casts = training.casts
+    for backward in training.backwards:
+        if not casts.activity.may_be_on(backward.statement):
+            raise Obstacle(backward.statement, "no `initialize` is seen to run before this")
+    for call in () if training.optimizers else casts.plain_backward_passes():
+        raise Obstacle(call, "the model trains although amp has no optimizer")
+
+
+def _wrappers(setup: Setup, spelling: Spelling) -> dict[ast.expr, Code]:
+    if not setup.casts_model:
+        return {}
+    quote = spelling.quote(setup.call)
+    terms = terms_of_setup(setup, spelling.patch.program.cached(Calls))
+    tests = [render([term for term in terms if term.kind != "not O0"], quote)]
+    if setup.level and not setup.levels <= {"O2", "O3"}:
+        tests.append(
+            f"({unparse(setup.level, quote)}) in " + spelling.quoted('("O2", "O3")', setup.call)
+        )
+    enabled = " and ".join(filter(None, tests))
+    enabled = enabled and ", enabled=" + unparse(ast.parse(enabled, mode="eval").body, quote)
+    option = enabled.replace("{", "{{").replace("}", "}}")
+    helper = spelling.helper("autocast_forward", setup.call)
+    return {model: Code(f"{helper}({{0}}{option})", (model,)) for model in items(setup.models)}
+
+
+def _keep_precision(
+    training: Training, regions: Regions, registered: frozenset[str], spelling: Spelling
+) -> None:
+    casts, setups = training.casts, training.setups
+    if all(setup.levels == {"O0"} for setup in setups):
+        return
+    nodes = regions.code_under_autocast()
+    special_operations.check_backward_code(casts)
+    check_existing_autocast(casts, set(nodes), spelling.patch)
+    operands = Operands(casts, nodes, spelling)
+    operands.exempt_refused()
+    operands.limit_fills()
+    if any("O1" in setup.levels for setup in setups):
+        operands.exempt_unlisted(registered)
+    if any(setup.casts_model for setup in setups):
+        operands.exempt_widened([n for code in casts.forwards for n in casts.calls.body(code)])
+    if regions.found:
+        operands.widen(special_operations.widened_operands(casts, nodes, spelling.device))
+
+
+def _scaler_for(use: Use, scalers: Sequence[Scaler]) -> Scaler:
+    """The scaler that a use of amp's state means. That use becomes one of its needs."""
+    if not scalers:
+        raise Obstacle(use.node, f"`amp.{use.member}` has no native form without an optimizer")
+    if any(run_together(a, b) for a in scalers for b in scalers if a is not b):
+        raise Obstacle(use.node, f"one `amp.{use.member}` cannot serve several scalers")
+    for scaler in scalers[:-1]:
+        if scaler.can_reach(use.node):
+            break
+    else:
+        scaler = scalers[-1]
+    scaler.needs.append(use.node)
+    return scaler

@@ -1,0 +1,182 @@
+"""What O2 and O3 did that O1 did not, and whether a program depends on it.
+
+At O2 apex halved the model, widened its outputs, and ran everything else in float32. The optimizer
+worked on float32 copies, the master weights, so what a script did to the model's own gradients or
+weights never reached a step.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.migration.patch import Patch
+from codemods.program.constants import number
+from codemods.program.program import closure
+from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver
+from codemods.torch_api import precision
+from codemods.training.analysis import Training
+from codemods.training.gradient_state import SCALED, Conflict
+from codemods.training.loop import LEVELS, Setup
+from codemods.training.models import Callee
+from codemods.training.obstacle import Obstacle
+from codemods.training.unscaling import Unscaling
+
+#: On a float16 output these give what they give on its float32 copy, up to one rounding.
+_AS_GOOD_IN_HALF = (
+    precision.RESHAPES | precision.NEVER_HALF | precision.LOSSES | precision.FLOAT_ON_CUDA
+) | frozenset(
+    """abs add_scalar append cat clamp extend get items kthvalue max mean min relu size sort stack
+    std topk update values var where""".split()
+)
+_SAFE_FACTORS = (1e-3, 100.0)
+
+
+def check_master_weights(training: Training) -> None:
+    for plan in training.unscalings:
+        levels = frozenset().union(*(setup.levels for setup in plan.optimizer.setups))
+        if "O2" not in levels:
+            continue
+        where = "at O2" if levels == {"O2"} else "in a run at O2"
+        for node in _uses_of_model_gradients(plan, training):
+            raise Obstacle(
+                node,
+                f"{where} this works on the model's own gradients, which apex left scaled and "
+                "never gave to the optimizer",
+                'use `amp.master_params(optimizer)` here, or write opt_level="O1"',
+            )
+        for conflict in (Conflict.STALE, Conflict.MIXED, Conflict.DISCARDED):
+            found = plan.conflicts.get(conflict)
+            if found and not (
+                isinstance(found, ast.Call) and receiver(found) in plan.optimizer.holders
+            ):
+                reason = f"{conflict.value}, and {where} apex kept them apart from the optimizer's"
+                raise Obstacle(found, reason)
+        for node in _weight_edits(plan, training):
+            reason = f"{where} the next step overwrites the weights that this edits"
+            raise Obstacle(node, reason, 'write opt_level="O1" if the edit is meant to last')
+
+
+def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
+    calls, effects = training.calls, training.effects
+    for read, states in plan.walk.reads.items():
+        below = (node for code in calls.below([read]) for node in calls.body(code))
+        for node in (read, *below) if states & SCALED else ():
+            if not (effects.uses_gradients(node) or effects.is_given_parameters(node)):
+                continue
+            given = [node.value] if isinstance(node, ast.Attribute) else []
+            given += arguments(node)[:1] if isinstance(node, ast.Call) else []
+            is_dead = training.runs.is_off(node)
+            if not (is_dead or (given and _are_masters(given[0], plan, training))):
+                yield node
+
+
+def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
+    """Whether the parameters in a value were all taken from the optimizer."""
+    if node in plan.optimizer.holders:
+        return True
+    calls, effects, runs = training.calls, training.effects, training.runs
+
+    def is_source(origin: object) -> bool:
+        names = ("master_params", "param_groups")
+        return isinstance(origin, ast.AST) and (last_name(origin) in names or runs.is_off(origin))
+
+    starts = [
+        o
+        for source in calls.sources(node)
+        if not is_source(source)
+        for o in calls.origins.of(source)
+    ]
+    reached = closure(starts, lambda o: () if is_source(o) else effects.inside(o))
+    others = [origin for origin in reached if not is_source(origin)]
+    return (not starts or len(others) < len(reached)) and not any(map(effects.is_holder, others))
+
+
+def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
+    calls, effects, casts = training.calls, training.effects, training.casts
+
+    def is_edit(node: ast.expr) -> bool:
+        if isinstance(node, ast.Call) or not effects.edits_weights(node):
+            return False
+        tensor = node.value if isinstance(node, ast.Attribute) else node
+        return effects.holds_parameters(tensor) and not _are_masters(tensor, plan, training)
+
+    for statement in flatten(s for routine in casts.drivers for s in routine.body):
+        if casts.is_in_iteration(statement) and not casts.interruption(statement):
+            found = (calls.find(node, is_edit) for node in expressions(statement))
+            yield from (node for node in found if node and not training.runs.is_off(statement))
+
+
+def needs_float32_outputs(training: Training) -> bool:
+    """Whether the code around the models would compute something else under autocast."""
+    casts, ops, calls = training.casts, training.ops, training.calls
+
+    def called(node: ast.expr) -> Iterator[ast.expr]:
+        codes = [] if ops.runs_model(node) else calls.may_run(node)
+        return (inner for code in codes for inner in calls.body(code))
+
+    outside = closure((node for s in casts.marks for node in casts.cast_parts(s)), called)
+    outside = [node for node in outside if not training.runs.is_off(node)]
+    if any(
+        (ops.may_lower(node) and not ops.runs_model(node))
+        or ops.name(node) in precision.LOWERED_BY_AUTOCAST
+        for node in outside
+    ):
+        return True
+    inside = {node for code in casts.forwards for node in calls.body(code)} - set(outside)
+    uses = ((node, use) for node, use in casts.half.uses() if use not in inside)
+    return any(_is_worse_in_half(node, use, training) for node, use in uses)
+
+
+def _is_worse_in_half(node: ast.expr, use: ast.expr, training: Training) -> bool:
+    ops, half = training.ops, training.casts.half
+    if training.runs.is_off(use) or not training.casts.is_alive(use):
+        return False
+    if isinstance(use, ast.BinOp):
+        other = use.right if use.left is node else use.left
+        size = number(training.program, other)
+        is_product = other in half and isinstance(use.op, ast.Mult | ast.Div)
+        return is_product or bool(size and not _SAFE_FACTORS[0] <= abs(size) <= _SAFE_FACTORS[1])
+    if name := ops.name(use):
+        return name not in _AS_GOOD_IN_HALF
+    if ops.models.callee(use) is Callee.WEIGHTLESS:
+        made = (o for o in training.calls.origins.of(getattr(use, "func", use)))
+        names = [last_name(origin) for origin in made if isinstance(origin, ast.Call)]
+        return not all(name.endswith("Loss") and name != "BCELoss" for name in names)
+    is_function = isinstance(use, ast.Call) and training.calls.library(use)
+    return bool(is_function) and ops.effects.is_unknown(use)
+
+
+def check_models_can_cast_themselves(training: Training) -> None:
+    """``autocast_forward`` only reaches ``forward``, and its class cannot be pickled."""
+    program, casts = training.program, training.casts
+    for node in casts.half_inputs:
+        reason = "this float16 tensor relies on the float16 weights of O2, outside the model's call"
+        raise Obstacle(node, reason)
+    for setup in training.setups:
+        if any(
+            isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(setup.models)
+        ):
+            if not isinstance(setup.models, ast.List):
+                raise Obstacle(setup.models, "at O2 each model is cast", "write the list out")
+    for node in training.models.flow.exits:
+        call = program.call_around(node)
+        if call and training.calls.library(call) in ("torch.save", "pickle.dump", "pickle.dumps"):
+            reason = "at O2 the model has to return float32, and could then not be pickled whole"
+            raise Obstacle(node, reason, "save its `state_dict()`")
+    is_always_cast = not any("O1" in setup.levels for setup in training.setups)
+    for statement, reasons in casts.marks.items():
+        for node in reasons if is_always_cast and casts.is_in_iteration(statement) else ():
+            is_forward = training.models.callee(node) is Callee.MODEL
+            if not is_forward and training.ops.runs_model(node):
+                raise Obstacle(
+                    node, "at O2 this part of the model ran in float16 outside `forward`"
+                )
+
+
+def note_level(setup: Setup, patch: Patch) -> None:
+    if setup.casts_model:
+        levels = (
+            "O2 and O3 now keep" if setup.levels == LEVELS else f"{max(setup.levels)} now keeps"
+        )
+        patch.note(setup.call, f"{levels} the weights in float32, and autocast does the casting")
