@@ -153,12 +153,9 @@ def check_models_can_cast_themselves(training: Training) -> None:
     for node in casts.half_inputs:
         reason = "this float16 tensor relies on the float16 weights of O2, outside the model's call"
         raise Obstacle(node, reason)
-    for setup in training.setups:
-        if any(
-            isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(setup.models)
-        ):
-            if not isinstance(setup.models, ast.List):
-                raise Obstacle(setup.models, "at O2 each model is cast", "write the list out")
+    for node in training.models.given:
+        if any(isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(node)):
+            raise Obstacle(node, "at O2 each of these models is cast", "write the list out")
     for node in training.models.flow.exits:
         call = program.call_around(node)
         if call and training.calls.library(call) in ("torch.save", "pickle.dump", "pickle.dumps"):

@@ -26,7 +26,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "max_loss_scale": (),
 }
 #: The levels that set an option to True by themselves.
-_TRUE_AT = {"patch_torch_functions": {"O1"}, "master_weights": {"O2"}}
+_TRUE_AT = {"patch_torch_functions": "O1", "master_weights": "O2"}
 
 
 def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.expr]:
@@ -47,7 +47,7 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
     if "models" not in named:
         raise Obstacle(call, "`initialize` is given no model")
     for option, harmless in _HARMLESS.items():
-        harmless += (True,) * (levels == _TRUE_AT.get(option))
+        harmless += (True,) * (levels == {_TRUE_AT.get(option)})
         if (value := named.get(option)) and not _is_one_of(value, harmless, calls):
             raise Obstacle(value, f"torch.amp has no equivalent of this `{option}`")
     for option, value in named.items():

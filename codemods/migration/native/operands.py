@@ -68,7 +68,11 @@ class Operands:
         parent = self.program.parent(node)
         use = self.program.call_around(node) or (parent and self.program.call_of(parent))
         floats = precision.NEED_FLOATS | precision.FLOAT_UNDER_APEX
-        if use and self.ops.name(use) in floats and self.ops.operands(use)[0] is node:
+        if (
+            isinstance(use, ast.Call)
+            and self.ops.name(use) in floats
+            and self.ops.operands(use)[0] is node
+        ):
             return True
         while self.ops.name(node) in precision.RESHAPES - {"to"}:
             node = self.ops.operands(node)[0]

@@ -45,7 +45,8 @@ class Scaler:
     def _steps_of(self, plan: Unscaling) -> list[ast.Call]:
         if not self.conflicts:
             return plan.steps
-        return [s for s in plan.optimizer.steps if plan.walk.at_step.get(s) != {Grads.UNSET}]
+        early = [step for step, states in plan.walk.at_step.items() if states <= {Grads.UNSET}]
+        return [step for step in plan.optimizer.steps if step not in early]
 
     def _check(self) -> None:
         for conflict, node in self.conflicts[:1]:

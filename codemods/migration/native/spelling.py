@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from string import Template
 
@@ -50,7 +51,7 @@ class Spelling:
     def helper(self, wish: str, at: ast.AST) -> str:
         """The name of one of the ``TEMPLATES``, which is added to the file of ``at``."""
         template, top = Template(TEMPLATES[wish]), self.patch.place_for_helpers(at)
-        words = {
+        words: dict[str, Callable[[], str]] = {
             "torch": lambda: self.patch.library("torch", top),
             "functools": lambda: self.patch.library("functools", top),
             "to_float32": lambda: self.helper("to_float32", at),
