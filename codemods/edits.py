@@ -48,9 +48,9 @@ class Insert(NamedTuple):
 
 
 class Remove(NamedTuple):
-    """Delete a statement, or one name of an import. Comments above a statement stay."""
+    """Delete a statement, a name of an import or a keyword argument. Comments above stay."""
 
-    node: ast.stmt | ast.alias
+    node: ast.stmt | ast.alias | ast.keyword
     tag: Literal["remove"] = "remove"
 
 
@@ -76,11 +76,19 @@ class Unwrap(NamedTuple):
 
 
 class Append(NamedTuple):
-    """Add a last argument to a call, or a last named parameter to a function."""
+    """Add a last positional or keyword argument to a call, or a last named parameter."""
 
     node: ast.Call | ast.FunctionDef
     code: str
     tag: Literal["append"] = "append"
 
 
-Edit: TypeAlias = Replace | Insert | Remove | Wrap | Unwrap | Append
+class Rename(NamedTuple):
+    """Give a keyword argument another name."""
+
+    node: ast.keyword
+    name: str
+    tag: Literal["rename"] = "rename"
+
+
+Edit: TypeAlias = Replace | Insert | Remove | Wrap | Unwrap | Append | Rename

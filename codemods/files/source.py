@@ -8,6 +8,8 @@ import re
 import sys
 import warnings
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, islice
@@ -21,12 +23,23 @@ from codemods.findings import FileError
 # str.splitlines also breaks at these, which Python's parser does not.
 _NO_LINE_ENDS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+#: Stands in a tree for the argument name ``async``, which Python no longer parses.
+ASYNC = "aSYNc"
+_ASYNC_ARGUMENT = re.compile(r"\basync(?=[\s\\]*=[^=])")
 
 
 def split_lines(text: str) -> list[str]:
     if any(character in text for character in _NO_LINE_ENDS):
         return _LINE.findall(text)
     return text.splitlines(keepends=True)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The code's own invalid escapes are not our news."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def line_end(line: str) -> str:
@@ -108,17 +121,31 @@ class Source:
         """The shell command or magic that a line of ``text`` stands for, in a notebook."""
         return None
 
+    def masked(self) -> str:
+        """The text with ``ASYNC`` for each ``async=``, if those all are arguments of calls."""
+        text = self.text
+        if "async" not in text or ASYNC in text:
+            return text
+        with suppress(SyntaxError, ValueError, RecursionError, MemoryError), _without_warnings():
+            trial, count = _ASYNC_ARGUMENT.subn(ASYNC, text)
+            nodes = list(ast.walk(limits.parse(trial))) if count else []
+            names = [
+                n for n in nodes if ASYNC in (getattr(n, f, None) for f in ("arg", "attr", "id"))
+            ]
+            if names and all(isinstance(node, ast.keyword) for node in names):
+                return trial
+        return text
+
     def parse(self, excerpt: str | None = None) -> ast.Module:
         """The whole text, or parts of it that keep their line numbers. Raises FileError."""
-        text = self.text if excerpt is None else excerpt
+        text = self.masked() if excerpt is None else excerpt
         if self.defect:
             raise self.defect
         if len(self.text) > limits.MAX_CODE_SIZE:
             megabytes = limits.MAX_CODE_SIZE // limits.MEGABYTE
             raise FileError(self.path, f"holds more than {megabytes} MB of code")
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # The code's own invalid escapes are not our news.
+            with _without_warnings():
                 tree = limits.parse(text)
         except SyntaxError as error:
             raise self._syntax_error(error.msg, error.lineno) from error

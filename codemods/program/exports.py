@@ -8,6 +8,7 @@ from pathlib import Path
 
 from codemods.program.module import Module
 from codemods.program.names import resolve
+from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.program.scopes import bound_name
 from codemods.program.syntax import is_constant, last_name
@@ -33,6 +34,18 @@ def is_used_outside(project: Project, module: Module, binding: ast.AST) -> bool:
         return True
     is_looked_up = name[0].isupper() and _is_looked_up(project, module)
     return is_looked_up or any(importers(project, module.path, name))
+
+
+def is_unused(program: Program, alias: ast.alias) -> bool:
+    """Whether nothing reads what an import binds, not even an annotation in quotes."""
+    module, name = program.module(alias), bound_name(alias) or "*"
+    if name == "*" or any(isinstance(node, ast.Name) for node in module.named(name)):
+        return False
+    texts = (node for node in module.nodes(ast.Constant) if isinstance(node.value, str))
+    is_quoted = any(
+        name in str(t.value) and not isinstance(module.parent(t), ast.Expr) for t in texts
+    )
+    return not (is_quoted or is_used_outside(program.project, module, alias))
 
 
 def _parsed_importers(project: Project, path: Path, *words: str) -> Iterator[Module]:

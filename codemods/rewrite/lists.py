@@ -14,7 +14,27 @@ def add_argument(call: cst.Call, code: str) -> cst.Call:
     if len(arguments) == 1 and isinstance(only := arguments[0].value, cst.GeneratorExp):
         wrapped = only.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
         arguments = [arguments[0].with_changes(value=only if only.lpar else wrapped)]
-    return call.with_changes(args=_appended(arguments, parsed.args[0], "whitespace_after_arg"))
+    new, end = parsed.args[0], sum(not (a.keyword or a.star == "**") for a in arguments)
+    if new.keyword or not 0 < end < len(arguments):
+        return call.with_changes(args=_appended(arguments, new, "whitespace_after_arg"))
+    last = arguments[end - 1]
+    comma = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
+    arguments[end - 1 : end] = last.with_changes(comma=comma), new.with_changes(comma=last.comma)
+    return call.with_changes(args=arguments)
+
+
+def edit_keyword(call: cst.Call, old: str | None, new: str | None) -> cst.Call:
+    """Rename a keyword argument, or drop it if there is no new name."""
+    arguments = list(call.args)
+    index = next(i for i, a in enumerate(arguments) if a.keyword and a.keyword.value == old)
+    found = arguments.pop(index)
+    if new:
+        arguments.insert(index, found.with_changes(keyword=cst.Name(new)))
+    elif index and "#" not in cst.Module([]).code_for_node(before := arguments[index - 1]):
+        arguments[index - 1] = before.with_changes(
+            comma=found.comma, whitespace_after_arg=found.whitespace_after_arg
+        )
+    return call.with_changes(args=arguments)
 
 
 def add_parameter(function: cst.FunctionDef, code: str) -> cst.FunctionDef:

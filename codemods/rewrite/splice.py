@@ -10,7 +10,7 @@ import libcst as cst
 
 from codemods.edits import Edit
 from codemods.files.diff import LocalMatcher
-from codemods.files.source import line_end, split_lines
+from codemods.files.source import ASYNC, line_end, split_lines
 from codemods.findings import FileError
 from codemods.program.module import Module
 from codemods.rewrite import long_lines
@@ -24,7 +24,8 @@ def apply(module: Module, edits: Iterable[Edit], line_length: int | None = None)
     edits = list(dict.fromkeys(edits))
     if not edits:
         return module.source.text
-    lines = list(module.source.lines)
+    masked = module.source.masked()
+    lines = split_lines(masked)
     ends = Counter(filter(None, map(line_end, lines)))
     newline = ends.most_common(1)[0][0] if ends else "\n"
     open_end = not line_end(lines[-1])
@@ -37,6 +38,8 @@ def apply(module: Module, edits: Iterable[Edit], line_length: int | None = None)
         cause = f"libcst cannot handle the code here: {' '.join(str(error).split()[:20])}"
         raise FileError(module.path, cause, edits[0].node.lineno) from error
     text = folding.unfold("".join(edited))
+    if masked != module.source.text:
+        text = text.replace(ASYNC, "async")
     if line_length:
         new = module.source.with_text(text)
         text = long_lines.fold(module.source, new, line_length, _indent_unit(module))

@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from codemods.edits import Append, Code, Edit, Insert, Remove, Replace, Wrap
+from codemods.edits import Append, Code, Edit, Insert, Remove, Rename, Replace, Wrap
 from codemods.findings import FileError
 from codemods.program.module import Module
 from codemods.rewrite.blocks import Blocks
-from codemods.rewrite.lists import add_argument, add_parameter, drop_names
+from codemods.rewrite.lists import add_argument, add_parameter, drop_names, edit_keyword
 from codemods.rewrite.snippets import Snippets, shape
 
 _Point: TypeAlias = tuple[int, int]
@@ -41,8 +41,8 @@ class Transform(cst.CSTTransformer):
         self.edits: dict[ast.AST, list[Edit]] = defaultdict(list)
         self.parts: set[ast.expr] = set()
         for edit in edits:
-            is_name = isinstance(edit.node, ast.alias)
-            self.edits[module.statement(edit.node) if is_name else edit.node].append(edit)
+            is_item = isinstance(edit.node, ast.alias | ast.keyword)
+            self.edits[module.index.parents[edit.node] if is_item else edit.node].append(edit)
             if isinstance(edit, Wrap):
                 self.edits.setdefault(edit.last, [])
             elif isinstance(edit, Insert | Replace) and isinstance(edit.code, Code):
@@ -93,6 +93,9 @@ class Transform(cst.CSTTransformer):
             if isinstance(edit, Append):
                 add = add_argument if isinstance(updated, cst.Call) else add_parameter
                 updated = add(updated, edit.code)
+            elif isinstance(edit.node, ast.keyword):
+                name = edit.name if isinstance(edit, Rename) else None
+                updated = edit_keyword(updated, edit.node.arg, name)
         if isinstance(node, ast.Import | ast.ImportFrom):
             gone = {e.node for e in edits if isinstance(e, Remove)}
             indexes = {i for i, alias in enumerate(node.names) if alias in gone}

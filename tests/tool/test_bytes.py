@@ -51,7 +51,7 @@ def test_the_patch_applies_with_git(folder, data):
     ("data", "line", "cause"),
     [
         (b"old()\nprint 'x'\n", 2, "Python 2"),
-        (b"old()\nx.cuda(async=True)\n", 2, "non_blocking"),
+        (b"old()\ndef move(async=True): ...\n", 2, "non_blocking"),
         (b"old()\n\n<<<<<<< HEAD\na\n=======\nb\n>>>>>>> c\n", 3, "merge conflict"),
         (b"old()\nx = a ?? b\n", 2, "language_version"),
         (b"old()\n\n# caf\xe9\n", 3, "not valid utf-8"),

@@ -1,0 +1,136 @@
+"""A bare `torch.load` reads a checkpoint that holds more than tensors and plain data.
+
+Since torch 2.6 this stops with `Weights only load failed`, typically at the first resume, because
+the checkpoint holds the script's `argparse` options or a whole model.
+
+Save plain data, such as `vars(args)` and `model.state_dict()`. To read the checkpoints that you
+already have, allow their classes by name:
+
+```python
+with torch.serialization.safe_globals([argparse.Namespace]):
+    state = torch.load(path)
+```
+
+A load is reported if the program saves such an object under the same path or the same keys, or
+uses what it loaded as a model. There is no fix: `weights_only=False` lets the file run any code,
+and only you know whether to trust it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.findings import Finding, Message, Options
+from codemods.program.binding import has_splat
+from codemods.program.calls import Calls
+from codemods.program.conditions import Conditions
+from codemods.program.module import Module
+from codemods.program.origins import Added, Instance, Origin
+from codemods.program.program import Program
+from codemods.program.syntax import argument, is_load, last_name
+from codemods.program.versions import is_guarded
+from codemods.torch_api import removed
+
+CODE = "TORCH004"
+TRIGGERS = ("torch",)
+_ALLOWANCES = ("safe_globals", "NO_WEIGHTS_ONLY")
+_MODULE_METHODS = ("eval", "load_state_dict", "named_parameters", "parameters", "state_dict")
+
+
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    for load in _calls(program, module, "load"):
+        is_chosen = argument(load, "weights_only") or argument(load, "pickle_module", 2)
+        if is_chosen or has_splat(load) or not (content := _content(program, load)):
+            continue
+        if not (any(map(program.mentioning, _ALLOWANCES)) or is_guarded(program, load)):
+            message = (
+                "torch.load now defaults to weights_only=True, and refuses ",
+                *content,
+                "; save plain data, or allow the class with torch.serialization.safe_globals",
+            )
+            yield module.finding(load, CODE, message)
+
+
+def _calls(program: Program, module: Module, name: str) -> list[ast.Call]:
+    calls = filter(None, map(module.call_of, module.named(name)))
+    return [call for call in calls if program.qualified(call.func) == f"torch.{name}"]
+
+
+def _content(program: Program, load: ast.Call) -> Message | None:
+    """What shows that the file holds an object."""
+    module, uses = program.module(load), _uses(program, load)
+    items = [item for item in map(module.parent, uses) if isinstance(item, ast.Subscript)]
+    for use in map(module.parent, (*uses, *filter(is_load, items))):
+        if isinstance(use, ast.Attribute) and use.attr in _MODULE_METHODS:
+            is_tested = any(last_name(module.parent(u)) in ("hasattr", "isinstance") for u in uses)
+            return None if is_tested else ("the model that is used on ", module.place(use))
+    keys = {i.slice.value for i in items if is_load(i) and isinstance(i.slice, ast.Constant)}
+    # A single key, such as "model", says too little about who wrote the file.
+    files = program.mentioning("torch.save") if len(keys) > 1 else []
+    saves = [save for file in {module, *files} for save in _calls(program, file, "save")]
+    found = []
+    for save in sorted(saves, key=lambda save: program.module(save).place(save)):
+        saved = _entries(program, argument(save, "obj", 0))
+        if (len(keys) > 1 and len(keys & saved.keys()) > len(keys) / 2) or _same_file(
+            program, load, save
+        ):
+            kind = next(filter(None, (_class(program, v) for v in saved.values())), None)
+            found.append(kind and (f"the {kind} saved on ", program.module(save).place(save)))
+    return found[0] if found and all(found) and found[0] else None
+
+
+def _uses(program: Program, load: ast.Call) -> list[ast.expr]:
+    """The call, and the reads of a local variable that holds nothing but loaded files."""
+    module = program.module(load)
+    match module.parent(load):
+        case ast.Assign([ast.Name(name) as target]):
+            values = map(program.assigned, module.bindings(name, target))
+            if all(isinstance(v, ast.Constant) or "load" in last_name(v) for v in values):
+                reads = filter(is_load, module.named(name))
+                return [load, *(node for node in reads if target in program.definitions(node))]
+    return [load]
+
+
+def _same_file(program: Program, load: ast.Call, save: ast.Call) -> bool:
+    read, written = argument(load, "f", 0), argument(save, "f", 1)
+    if not (read and written and ast.dump(read) == ast.dump(written)):
+        return False
+    conditions = program.cached(Conditions)
+    return conditions.key(read) == conditions.key(written)
+
+
+def _entries(program: Program, saved: ast.expr | None) -> dict[object, ast.AST]:
+    """The values of a saved dict by their keys. Anything else is under None."""
+    found: dict[object, ast.AST] = {}
+    for source in program.cached(Calls).sources(saved) if saved else ():
+        if isinstance(source, ast.Dict):
+            pairs = zip(source.keys, source.values, strict=True)
+            found |= {key.value: value for key, value in pairs if isinstance(key, ast.Constant)}
+        elif isinstance(source, ast.Call) and last_name(source) == "dict":
+            found |= {keyword.arg: keyword.value for keyword in source.keywords}
+        else:
+            found[None] = source
+    return found
+
+
+def _class(program: Program, value: ast.AST) -> str | None:
+    """The class of a value, if the safe loader surely refuses it."""
+    if last_name(value) == "state_dict":
+        return None
+    origins = program.cached(Calls).origins.of(value)
+    known = (o for o in origins if not isinstance(o, ast.Constant | ast.arg | Added))
+    kinds = [_refused(program, origin) for origin in known]
+    return kinds[0] if kinds and all(kinds) else None
+
+
+def _refused(program: Program, origin: Origin) -> str | None:
+    if not isinstance(origin, ast.Call):
+        return origin.cls.name if isinstance(origin, Instance) else None
+    name = program.qualified(origin.func)
+    if last_name(origin) == "parse_args" or name == "argparse.Namespace":
+        return "argparse.Namespace"
+    if name in removed.NUMPY_RESULTS:
+        return "numpy value"
+    is_object = name.startswith(removed.PICKLED) and last_name(origin)[:1].isupper()
+    return name if is_object and last_name(origin) not in ("Parameter", "Buffer") else None
