@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +14,15 @@ import click
 from codemods.engine import checking, discovery, runner
 from codemods.engine import settings as config
 from codemods.engine.outcome import Mode, Outcome
-from codemods.report import reference, text
+from codemods.files import storage
+from codemods.report import machine, patch, reference, streams, text
 from codemods.rules import all_rules
 
 CallbackT = TypeVar("CallbackT", bound=Callable[..., None])
 
 _ERROR, _INTERRUPTED = 2, 130
+#: The key in the context of a sentence on the files that were changed, once there are any.
+_WRITTEN = "written"
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
@@ -38,21 +40,35 @@ class _DefaultCommand(click.Command):
                 return command.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
         return super().make_context(info_name, args, parent, **extra)
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().main(*arguments, **options)
+        except OSError as error:  # click could not print its help, or a usage error.
+            streams.give_up()
+            _last_words(f"Error: cannot write the output: {error.strerror}")
+            sys.exit(_ERROR)
+
     def invoke(self, ctx: click.Context) -> None:
         # Left to click and Python, these would all exit with 1, which means findings.
         try:
             click.Command.invoke(ctx.command, ctx)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except (click.ClickException, click.exceptions.Exit):
             raise
         except KeyboardInterrupt:
-            _echo(["Interrupted. No file or group of files is half migrated."], err=True)
+            _last_words(f"Interrupted. {ctx.meta.get(_WRITTEN, 'No file was changed.')}")
             ctx.exit(_INTERRUPTED)
-        except config.SettingError as error:
-            _echo([f"Error: {error}"], err=True)
+        except (config.SettingError, streams.OutputError) as error:
+            if _WRITTEN in ctx.meta or not isinstance(error.__cause__, BrokenPipeError):
+                _last_words(f"Error: {error}", *filter(None, [ctx.meta.get(_WRITTEN)]))
             ctx.exit(_ERROR)
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
             ctx.exit(_ERROR)
+
+
+def _last_words(*lines: str) -> None:
+    with suppress(streams.OutputError):
+        streams.echo(map(text.printable, lines), err=True)
 
 
 def _setting(
@@ -141,7 +157,7 @@ def main(paths: tuple[str, ...], diff: bool, **options: Any) -> None:
     \b
     Exit status:
       0  clean, or everything was fixed
-      1  something needs a person, or --diff printed a change
+      1  there are findings to fix by hand, or --diff printed a change
       2  an error
     """
     if not paths:
@@ -171,12 +187,12 @@ def check(paths: tuple[str, ...], **options: Any) -> None:
 def explain(code: str | None) -> None:
     """Say what CODE finds, why it matters and how it is fixed. With no CODE, list them all."""
     if code is None:
-        _echo([reference.index()])
+        streams.echo([reference.index()])
         return
     rules = [rule for rule in all_rules().values() if rule.code.startswith(code.upper())]
     if not rules:
         raise config.unknown("code", code.upper(), all_rules())
-    _echo(["\n\n".join(map(reference.page, rules))])
+    streams.echo(["\n\n".join(map(reference.page, rules))])
 
 
 def _run(
@@ -191,53 +207,57 @@ def _run(
     if "-" in paths or stdin_filename:
         if paths != ("-",):
             raise click.UsageError("To read standard input, give - as the only PATH.")
-        data = sys.stdin.buffer.read()
-        outcome = runner.run_on_stdin(data, stdin_filename, overrides, mode)
-        if mode == "write":
-            click.echo(outcome.changes[0].after.encode() if outcome.changes else data, nl=False)
+        outcome = _run_on_stdin(stdin_filename, overrides, mode)
+        _report(outcome, style, stdout_is_taken=mode != "check")
     else:
         found = discovery.discover(map(Path, paths), overrides)
         with _progress(sum(len(p.targets) for p, _ in found.projects)) as advance:
-            outcome = runner.run(found, mode, jobs or checking.available_cores(), advance)
-    if mode == "diff":
-        _print_patch(outcome)
-    _report(outcome, style, stdout_is_taken=mode == "diff" or (mode == "write" and "-" in paths))
+            runs = runner.analyse(found, mode, jobs or checking.available_cores(), advance)
+        # Once the writing has begun, Ctrl-C waits until the user knows what was written.
+        with storage.signals_held() if mode == "write" else nullcontext():
+            outcome = _write(found, runs) if mode == "write" else runner.outcome(found, runs, mode)
+            _report(outcome, style, stdout_is_taken=mode == "diff")
     click.get_current_context().exit(outcome.exit_status)
 
 
-def _print_patch(outcome: Outcome) -> None:
-    from codemods.report.patch import as_patch
+def _run_on_stdin(name: Path | None, overrides: Mapping[str, Any], mode: Mode) -> Outcome:
+    try:
+        data = sys.stdin.buffer.read()
+    except (AttributeError, OSError) as error:
+        raise click.UsageError("Standard input is closed or cannot be read.") from error
+    found = runner.discover_stdin(data, name, overrides)
+    outcome = runner.outcome(found, runner.analyse(found, mode), mode)
+    if mode == "write":
+        streams.write(outcome.changes[0].after.encode() if outcome.changes else data)
+    return outcome
 
-    if outcome.changes and sys.stdout.isatty():
-        _echo([text.coloured_patch(as_patch(outcome))])
-    else:
-        click.echo(as_patch(outcome), nl=False)
+
+def _write(found: discovery.Discovery, runs: Sequence[runner.Run]) -> Outcome:
+    for run in runs:
+        runner.write(run)
+    outcome = runner.outcome(found, runs, "write")
+    if outcome.changes:
+        click.get_current_context().meta[_WRITTEN] = text.written(outcome)
+    return outcome
 
 
 def _report(outcome: Outcome, style: str, stdout_is_taken: bool) -> None:
+    if outcome.mode == "diff" and outcome.changes and streams.is_terminal():
+        streams.echo([text.coloured_patch(patch.as_patch(outcome))])
+    elif outcome.mode == "diff":
+        streams.write(patch.as_patch(outcome))
     if style == "text":
-        _echo(text.findings(outcome), err=stdout_is_taken)
+        streams.echo(text.findings(outcome), err=stdout_is_taken)
     else:
-        from codemods.report.machine import FORMATS
-
-        _echo(filter(None, [FORMATS[style](outcome)]), err=stdout_is_taken)
-    _echo(text.errors(outcome), err=True)
+        streams.echo(filter(None, [machine.FORMATS[style](outcome)]), err=stdout_is_taken)
+    streams.echo(text.errors(outcome), err=True)
     if style == "text":
-        _echo([text.totals(outcome)], err=stdout_is_taken or outcome.mode == "check")
-
-
-def _echo(lines: Iterable[str], err: bool = False) -> None:
-    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    colour = False if os.environ.get("NO_COLOR") else None
-    for line in lines:
-        click.echo(
-            line.encode(encoding, "backslashreplace").decode(encoding), err=err, color=colour
-        )
+        streams.echo(text.totals(outcome), err=stdout_is_taken or outcome.mode == "check")
 
 
 @contextmanager
 def _progress(files: int) -> Iterator[Callable[[], None]]:
-    if files < checking.FILES_PER_WORKER or not sys.stderr.isatty():
+    if files < checking.FILES_PER_WORKER or not streams.is_terminal(err=True):
         yield lambda: None
         return
     with click.progressbar(length=files, label="Checking", file=sys.stderr, show_pos=True) as bar:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from pathlib import Path
@@ -44,13 +44,14 @@ FIXES = (Kind.NATIVE, Kind.SHIM, Kind.FIXED)
 
 class Entry(NamedTuple):
     path: Path
+    #: In a notebook, the line of its JSON at which the code of ``cell`` begins.
     line: int
+    cell: Cell | None
     column: int
     #: Empty for an error.
     code: str
     message: str
     kind: Kind
-    cell: Cell | None = None
 
 
 class Change(NamedTuple):
@@ -65,6 +66,10 @@ class Outcome(NamedTuple):
     files: int
     entries: Sequence[Entry]
     changes: Sequence[Change]
+    #: After a migration, the files that import ``amp_shim`` and ``apex``. Otherwise empty.
+    importers: Mapping[str, Sequence[Path]]
+    #: Folders that were left alone for that reason.
+    copies_of_apex: Sequence[Path]
 
     def of_kind(self, *kinds: Kind) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind in kinds]

@@ -10,6 +10,7 @@ from codemods.engine import fixing, noqa, validation
 from codemods.engine.checking import Checked, Checker, lacks_edits
 from codemods.engine.history import Dated, History
 from codemods.engine.outcome import Result
+from codemods.files.notebook import file_of
 from codemods.findings import FileError, Finding
 from codemods.program.program import Program
 from codemods.rules import is_note
@@ -97,7 +98,9 @@ class Rounds:
         found = sorted({*said, *history.move(history.date(latest), goal)})
         errors = [(history.rounds, e) for checked in self._checked.values() for e in checked.errors]
         changes = history.changes()
-        groups = fixing.connected(entry.finding.edits for entry in self._fixed).values()
+        groups = fixing.connected(
+            [*(e.finding.edits for e in self._fixed), *({p, file_of(p)} for p in changes)]
+        ).values()
         return Result(
             fixed=sorted(history.move(self._fixed, goal)),
             notes=[finding for finding in found if is_note(finding.code)],

@@ -1,137 +1,168 @@
-"""One run of the command: find the projects, check or migrate them, and write the files."""
+"""One run of the command: check or migrate each project, write the files, and say what happened."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from codemods.engine import discovery, line_length
-from codemods.engine import passes as engine
+from codemods.engine import discovery, line_length, passes
 from codemods.engine.outcome import Change, Entry, Kind, Mode, Outcome, Result
 from codemods.engine.settings import Settings
 from codemods.files import storage
+from codemods.files.notebook import Notebook, Script, file_of
 from codemods.files.source import Cell, Source
 from codemods.findings import FALLBACK, MIGRATION, FileError, Finding, Message, Place, render
+from codemods.program.imports import files_importing
 from codemods.program.project import Project
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
+    """The work on one project, all of it in memory."""
+
     project: Project
     settings: Settings
     result: Result
 
 
-def run(
+def analyse(
     found: discovery.Discovery,
     mode: Mode,
     jobs: int = 1,
     progress: Callable[[], None] = lambda: None,
-) -> Outcome:
-    """Nothing is written before all is worked out, and then Ctrl-C waits for the last file."""
-    runs: list[_Run] = []
-    for project, settings in found.projects:
-        if runs:  # Freeing trees takes time, so those of the last project stay.
-            runs[-1].project.forget_modules()
-        runs.append(_analyse(project, settings, mode, jobs, progress))
-    if mode == "write":
-        with storage.signals_held():
-            failures = [_write(one.result) for one in runs]
-        for one, unwritten in zip(runs, failures, strict=True):
-            engine.withdraw(
-                one.result, unwritten, one.project, one.settings.rules, one.settings.options
-            )
-    return _outcome(runs, mode, found.errors)
-
-
-def run_on_stdin(
-    data: bytes, name: Path | None, overrides: Mapping[str, Any], mode: Mode
-) -> Outcome:
-    """Writes no file. Code with a name is part of that file's project; other code stands alone."""
-    path = Path(os.path.abspath(name or "<stdin>"))
+) -> list[Run]:
     runs = []
-    for found, settings in discovery.discover([path], overrides).projects:
-        project = found if name else Project(found.root, [path], lambda root: [])
+    for project, settings in found.projects:
+        rules, options = settings.rules, settings.options
+        if mode == "check":
+            result = passes.check(project, rules, options, jobs, progress)
+        else:
+            options = options._replace(line_length=line_length.of_project(project))
+            as_written = mode == "write"
+            result = passes.migrate(project, rules, options, jobs, progress, as_written=as_written)
+        project.forget_modules()
+        runs.append(Run(project, settings, result))
+    return runs
+
+
+def discover_stdin(
+    data: bytes, name: Path | None, overrides: Mapping[str, Any]
+) -> discovery.Discovery:
+    """Code with a name is part of that file's project. Other code stands alone."""
+    path = Path(os.path.abspath(name or "<stdin>"))
+    found = discovery.discover([path], overrides)
+    if name is None:
+        found.projects[:] = [(Project(p.root, [path], lambda _: []), s) for p, s in found.projects]
+    for project, _ in found.projects:
         project.update(storage.decode(path, data))
-        runs.append(_analyse(project, settings, mode))
-    return _outcome(runs, mode, [])
+    return found
 
 
-def _outcome(runs: Sequence[_Run], mode: Mode, errors: Sequence[FileError]) -> Outcome:
-    entries = [entry for one in runs for entry in _entries(one, mode)]
-    entries += [Entry(error.path, 1, 1, "", error.cause, Kind.ERROR) for error in errors]
-    changes = [Change(r.project.root, *pair) for r in runs for pair in r.result.changes.values()]
-    files = sum(len(one.project.targets) for one in runs)
-    return Outcome(mode, files, sorted(set(entries)), changes)
-
-
-def _analyse(
-    project: Project,
-    settings: Settings,
-    mode: Mode,
-    jobs: int = 1,
-    progress: Callable[[], None] = lambda: None,
-) -> _Run:
-    rules, options = settings.rules, settings.options
-    if mode == "check":
-        result = engine.check(project, rules, options, jobs, progress)
-    else:
-        options = options._replace(line_length=line_length.of_project(project))
-        result = engine.migrate(project, rules, options, jobs, progress, as_written=mode == "write")
-    return _Run(project, settings, result)
-
-
-def _write(result: Result) -> dict[Path, FileError]:
-    """Write each group, and say why for every file that stays as it was."""
+def write(run: Run) -> None:
+    """Write each group of files. The result loses those that fail, and gains the reasons."""
     unwritten = {}
-    for group in result.groups:
+    for group in run.result.groups:
         try:
-            storage.write_together([result.changes[path] for path in group])
+            storage.write_together(list(_file_changes(run, group).values()))
         except FileError as error:
             cause = f"was left as it is, because it must change together with {error.path.name}"
-            unwritten.update({path: FileError(path, cause) for path in group})
-            unwritten[error.path] = error
-    return unwritten
+            for path in group:
+                unwritten[path] = error if file_of(path) == error.path else FileError(path, cause)
+    passes.withdraw(run.result, unwritten, run.project, run.settings.rules, run.settings.options)
 
 
-def _entries(run: _Run, mode: Mode) -> Iterator[Entry]:
-    result = run.result
-
-    def cell(path: Path, line: int) -> Cell | None:
-        source = _source(run, path, mode) if path.suffix == ".ipynb" else None
-        return source.cell(line) if source else None
-
-    def in_cell(place: Place) -> str:
-        found = cell(*place)
-        return f"{found.line} of cell {found.number}" if found else str(place.line)
-
-    def entry(finding: Finding, kind: Kind, parts: Message) -> Entry:
-        path, line = finding.path, finding.line
-        message = render(parts, path, in_cell)
-        return Entry(path, line, finding.column, finding.code, message, kind, cell(path, line))
-
-    for finding in result.fixed:
-        assert finding.fix is not None
-        yield entry(finding, _kind_of_fix(finding), finding.fix.summary)
-    for note in result.notes:
-        if not run.settings.ignores(note.code):
-            yield entry(note, Kind.REASON if note.code == FALLBACK else Kind.NOTE, note.parts)
-    for finding in result.remaining:
-        yield entry(finding, Kind.OPEN, finding.parts)
-    for error in result.errors.values():
-        yield entry(Finding(error.path, error.line or 1, 1, "", ""), Kind.ERROR, error.cause)
+def outcome(found: discovery.Discovery, runs: Sequence[Run], mode: Mode) -> Outcome:
+    entries = {entry for run in runs for entry in _Entries(run, mode)}
+    entries |= {
+        Entry(error.path, 1, None, 1, "", error.cause, Kind.ERROR) for error in found.errors
+    }
+    changes = [
+        Change(run.project.root, *change)
+        for run in runs
+        for change in _file_changes(run, run.result.changes).values()
+    ]
+    is_migration = mode != "check" and any(entry.code.startswith("APEX") for entry in entries)
+    return Outcome(
+        mode,
+        files=sum(len(set(map(file_of, run.project.targets))) for run in runs),
+        entries=sorted(entries, key=lambda entry: entry._replace(cell=entry.cell or Cell(0, 0))),
+        changes=sorted(changes, key=lambda change: change.before.path),
+        importers={n: _importers(runs, n) for n in ("amp_shim", "apex")} if is_migration else {},
+        copies_of_apex=sorted(found.copies_of_apex),
+    )
 
 
-def _source(run: _Run, path: Path, mode: Mode) -> Source | None:
-    """The text that the lines of the report refer to."""
-    if path in run.result.changes:
+def _importers(runs: Sequence[Run], package: str) -> list[Path]:
+    """Projects can share files, and only the one that has a file as its target sees its edits."""
+    targets = {path for run in runs for path in run.project.targets}
+    return sorted(
+        {
+            file_of(path)
+            for run in runs
+            for path in files_importing(run.project, package)
+            if path in run.project.targets or path not in targets
+        }
+    )
+
+
+def _file_changes(run: Run, paths: Iterable[Path]) -> dict[Path, tuple[Source, Source]]:
+    """The changes to some paths, with those to a notebook's scripts as changes to the notebook."""
+    changes = {}
+    for path in sorted(paths):  # A notebook comes before its scripts.
         before, after = run.result.changes[path]
-        return after if mode == "write" else before
-    try:
-        return run.project.source(path)
-    except FileError:
-        return None
+        if isinstance(after, Script):
+            path = file_of(path)
+            before, notebook = changes.get(path) or (run.project.source(path),) * 2
+            assert isinstance(notebook, Notebook)
+            after = notebook.with_script(after)
+        changes[path] = before, after
+    return changes
+
+
+class _Entries:
+    """A project's result, at the places that the user sees."""
+
+    def __init__(self, run: Run, mode: Mode) -> None:
+        self._run = run
+        changes = run.result.changes | _file_changes(run, run.result.changes)
+        #: The text that the lines of the result refer to.
+        self._sources = {path: pair[mode == "write"] for path, pair in changes.items()}
+
+    def __iter__(self) -> Iterator[Entry]:
+        result = self._run.result
+        for finding in result.fixed:
+            assert finding.fix is not None
+            yield self._entry(finding, _kind_of_fix(finding), finding.fix.summary)
+        for note in result.notes:
+            if not self._run.settings.ignores(note.code):
+                kind = Kind.REASON if note.code == FALLBACK else Kind.NOTE
+                yield self._entry(note, kind, note.parts)
+        for finding in result.remaining:
+            yield self._entry(finding, Kind.OPEN, finding.parts)
+        for error in result.errors.values():
+            yield self._entry(
+                Finding(error.path, error.line or 1, 1, "", ""), Kind.ERROR, error.cause
+            )
+
+    def _entry(self, finding: Finding, kind: Kind, parts: Message) -> Entry:
+        message = render(parts, finding.path, self._line_in_message)
+        path, line = file_of(finding.path), finding.line
+        notebook, cell = self._source(path), self._cell(Place(finding.path, line))
+        if cell and isinstance(notebook, Notebook):
+            line = notebook.line_in_json(cell.number)
+        return Entry(path, line, cell, finding.column, finding.code, message, kind)
+
+    def _line_in_message(self, place: Place) -> str:
+        cell = self._cell(place)
+        return f"{cell.line} of cell {cell.number}" if cell else str(place.line)
+
+    def _cell(self, place: Place) -> Cell | None:
+        source = self._source(place.path)
+        return source.cell(place.line) if source else None
+
+    def _source(self, path: Path) -> Source | None:
+        return self._sources.get(path) or next(self._run.project.readable([path]), None)
 
 
 def _kind_of_fix(finding: Finding) -> Kind:

@@ -7,7 +7,7 @@ import configparser
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -21,6 +21,7 @@ else:
     import tomli as tomllib
 
 SECTION = "amp-migrate"
+_LIKE_OURS = r"(?i)amp.?(?:mig|shim)"
 _FIRST_NATIVE_AMP = (1, 6)
 
 
@@ -74,8 +75,8 @@ class SettingsFiles:
         if folder not in self._found:
             is_top = folder == folder.parent or os.path.exists(os.path.join(folder, ".git"))
             outer = () if is_top else self.above(folder.parent)
-            own = _read(folder, "pyproject.toml", _toml) or _read(folder, "setup.cfg", _ini)
-            self._found[folder] = (own, *outer) if own else outer
+            own = filter(None, (_read(folder / name) for name in ("pyproject.toml", "setup.cfg")))
+            self._found[folder] = (*own, *outer)
         return self._found[folder]
 
 
@@ -89,16 +90,13 @@ def unknown(kind: str, word: str, known: Iterable[str]) -> SettingError:
     return SettingError(f"unknown {kind} {word!r}; did you mean {nearest!r}?")
 
 
-def _read(
-    folder: Path, name: str, section: Callable[[Mapping[str, Any]], object]
-) -> SettingsFile | None:
-    if not os.path.isfile(os.path.join(folder, name)):
-        return None
-    path = folder / name
+def _read(path: Path) -> SettingsFile | None:
     try:
         # A broken file that is only meant for other tools is none of our business.
-        table = section(load_tables(path)) if re.search(r"amp[-_]migrate", _text(path)) else None
-        return None if table is None else SettingsFile(folder, _settings(table))
+        if not (os.path.isfile(path) and re.search(_LIKE_OURS, _text(path))):
+            return None
+        table = _section(path)
+        return None if table is None else SettingsFile(path.parent, _settings(table))
     except (OSError, ValueError, SettingError) as error:
         raise SettingError(f"{path}: {error}") from error
 
@@ -124,24 +122,34 @@ def load_tables(path: Path) -> Mapping[str, Any]:
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
-def _toml(tables: Mapping[str, Any]) -> object:
-    tools = tables.get("tool")
-    return _section(tools) if isinstance(tools, dict) else None
-
-
-def _ini(tables: Mapping[str, Any]) -> object:
-    table = _section(tables)
-    for key, value in table.items() if isinstance(table, dict) else ():
+def _section(path: Path) -> object:
+    """Settings under a heading that is nearly ours would spare no file, so they are refused."""
+    try:
+        tables = dict(_named_tables(load_tables(path)))
+    except (ValueError, SettingError):
+        if re.search(r"amp[-_]migrate", _text(path)):
+            raise
+        return None
+    is_toml = path.suffix == ".toml"
+    ours = f"tool.{SECTION}" if is_toml else SECTION
+    for name, table in tables.items():
+        has_settings = isinstance(table, dict) and any(
+            get_close_matches(key.lower(), _PARSERS, cutoff=0.65) for key in table
+        )
+        if name != ours and has_settings and re.search(_LIKE_OURS, name):
+            raise unknown("section", name, [ours])
+    table = tables.get(ours)
+    for key, value in table.items() if isinstance(table, dict) and not is_toml else ():
         if re.match(r"""[\s\[]*["']""", value):
             raise SettingError(f"{key}: values in setup.cfg take no quotes or brackets")
     return table
 
 
-def _section(sections: Mapping[str, object]) -> object:
-    for name in ("amp_migrate", f"tool:{SECTION}", f"tool.{SECTION}"):
-        if name in sections:
-            raise unknown("section", name, [SECTION])
-    return sections.get(SECTION)
+def _named_tables(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in table.items():
+        yield prefix + (f'"{key}"' if "." in key else key), value
+        if isinstance(value, dict):
+            yield from _named_tables(value, f"{prefix}{key}.")
 
 
 def _settings(table: object) -> Settings:
@@ -167,6 +175,16 @@ def _string(value: object) -> str:
 def _strings(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else re.split(r"[,\n]", _string(value))
     return tuple(filter(None, map(_string, items)))
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    patterns = _strings(value)
+    for pattern in patterns:
+        if re.search(r"^\^|^\(\?|\$$|\||/\.\*$|\.\*.*\\\.|\{[^}]*(?:,|$)", pattern):
+            raise SettingError(f"{pattern!r} is not a pattern as in .gitignore, such as vendor/")
+        if not pattern.isprintable():  # As from "vendor\test" in TOML.
+            raise SettingError(f"{pattern!r} holds a control character; write folders with /")
+    return patterns
 
 
 def _codes(value: object) -> tuple[str, ...]:
@@ -203,7 +221,7 @@ def _version(value: object) -> tuple[int, int]:
 _PARSERS: dict[str, Callable[[object], object]] = {
     "select": _codes,
     "ignore": _codes,
-    "exclude": _strings,
+    "exclude": _patterns,
     "device-type": _device_type,
     "to": _to,
     "target-torch": _version,

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
+from codemods.edits import Edit
 from codemods.engine.checking import Checker
 from codemods.engine.fixing import Round
 from codemods.engine.history import History
 from codemods.findings import Finding, Message, Options, join
+from codemods.program.notebooks import sharing_variables
 from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.rules import all_rules
@@ -28,6 +32,10 @@ def fallbacks(project: Project, options: Options, applied: Round) -> dict[Findin
             cause = f"the change to torch.amp cannot be written: {error.cause}"
             reasons[finding] = _reason(finding, at, cause)
     fixed = list(filter(_has_fallback, applied.fixed))
+    for finding in fixed:
+        for path, edits in finding.edits.items():
+            if doubt := sharing_variables(project, path) or _out_of_order(project, path, edits):
+                reasons[finding] = _reason(finding, finding, doubt)
     reach = {finding: Program(project, finding.edits).paths for finding in fixed}
     for fault in _new_faults(project, options, applied, {p for ps in reach.values() for p in ps}):
         message = join(f"with torch.amp this would be a fault ({fault.code}): ", fault.parts)
@@ -35,6 +43,21 @@ def fallbacks(project: Project, options: Options, applied: Round) -> dict[Findin
         for finding in editing or [finding for finding in fixed if fault.path in reach[finding]]:
             reasons.setdefault(finding, _reason(finding, fault, message))
     return reasons
+
+
+def _out_of_order(project: Project, path: Path, edits: Iterable[Edit]) -> str | None:
+    """The analysis reads a notebook from top to bottom, which may not be how it is run."""
+    imports = ast.Import | ast.ImportFrom | ast.alias
+    lines = (edit.node.lineno for edit in edits if not isinstance(edit.node, imports))
+    cells = filter(None, map(project.source(path).cell, lines))
+    counts = sorted({(c.number, c.execution_count) for c in cells if c.execution_count})
+    for (upper, upper_count), (lower, lower_count) in pairwise(counts):
+        if upper_count > lower_count:
+            return (
+                f"cell {lower} of {path.name} last ran before cell {upper}; for torch.amp, put "
+                "the cells in the order in which they run, and run them all again"
+            )
+    return None
 
 
 def _has_fallback(finding: Finding) -> bool:

@@ -6,6 +6,7 @@ libcst's parser overflows the C stack on code that ``ast`` accepts, so the refus
 from __future__ import annotations
 
 import ast
+import symtable
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -35,16 +36,9 @@ def room_to_recurse() -> Iterator[None]:
 def parse(text: str) -> ast.Module:
     """``ast.parse``, but raising RecursionError where that of Python 3.10 would crash."""
     if sys.version_info < (3, 11) and len(text) > 50 * MAX_DEPTH:
-        import symtable
-
         with suppress(SyntaxError):
             symtable.symtable(text, "", "exec")  # This way through the tree watches its depth.
     return ast.parse(text)
-
-
-def may_be_deep(text: str) -> bool:
-    """Each level takes a character that is not white space, but for the file and a statement."""
-    return len(text) - text.count(" ") - text.count("\n") + 2 > MAX_DEPTH
 
 
 def line_past_depth(tree: ast.Module, starts: Sequence[int]) -> int | None:

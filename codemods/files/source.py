@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ast
-import codecs
+import io
 import re
 import sys
 import warnings
-from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from tokenize import detect_encoding
 from typing import NamedTuple
@@ -20,18 +19,14 @@ from typing import NamedTuple
 from codemods.files import limits
 from codemods.findings import FileError
 
-# str.splitlines also breaks at these, which Python's parser does not.
-_NO_LINE_ENDS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 #: Stands in a tree for the argument name ``async``, which Python no longer parses.
 ASYNC = "aSYNc"
 _ASYNC_ARGUMENT = re.compile(r"\basync(?=[\s\\]*=[^=])")
 
 
 def split_lines(text: str) -> list[str]:
-    if any(character in text for character in _NO_LINE_ENDS):
-        return _LINE.findall(text)
-    return text.splitlines(keepends=True)
+    """Unlike ``str.splitlines``, this breaks only where Python's parser does."""
+    return io.StringIO(text, newline="").readlines()
 
 
 @contextmanager
@@ -51,8 +46,8 @@ class Cell(NamedTuple):
 
     number: int
     line: int
-    #: Where the cell's code begins in the notebook's JSON.
-    file_line: int
+    #: The cell's turn when the notebook last ran, or 0.
+    execution_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,40 +57,42 @@ class Source:
     path: Path
     text: str
     encoding: str = "utf-8"
-    #: The file's bytes, if encoding its text does not give them back.
-    irregular: bytes | None = field(default=None, repr=False)
+    #: False if encoding the file's text does not give back its bytes, as can happen in cp932.
+    is_reversible: bool = True
     #: Why ``text`` is only a guess. That is an error only once a rule wants the file parsed.
     defect: FileError | None = None
 
     @classmethod
     def decode(cls, path: Path, data: bytes) -> Source:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            defect = FileError(path, "is in UTF-16, which Python cannot run; save it as UTF-8")
-            return cls(path, data.decode("utf-16", "replace"), defect=defect)
         try:
-            encoding = _declared_encoding(data)
+            encoding, _ = detect_encoding(iter(data.splitlines(keepends=True)).__next__)
             text = data.decode(encoding)
-        except UnicodeDecodeError as error:
-            cause = f"is not valid {error.encoding}; declare its encoding in a `# coding:` line"
-            defect = FileError(path, cause, data.count(b"\n", 0, error.start) + 1)
         except (SyntaxError, LookupError, UnicodeError) as error:
-            defect = FileError(path, f"cannot be decoded: {error}")
-        else:
-            is_regular = encoding == "utf-8" or text.encode(encoding, "replace") == data
-            return cls(path, text, encoding, None if is_regular else data)
-        return cls(path, data.decode("latin-1"), defect=defect)
+            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+            advice = "save it as UTF-8, or name its encoding in a `# coding:` line"
+            return cls.undecodable(
+                data, FileError(path, f"cannot be decoded: {error}; {advice}", line)
+            )
+        return cls(path, text, encoding, text.encode(encoding, "replace") == data)
+
+    @staticmethod
+    def undecodable(data: bytes, defect: FileError) -> Source:
+        """The text keeps only what a search for a word needs."""
+        return Source(
+            defect.path, data.replace(b"\0", b"").decode("ascii", "replace"), defect=defect
+        )
 
     def encode(self) -> bytes:
         """The bytes of a file that holds this text. Raises FileError."""
+        if not self.is_reversible:
+            cause = f"writing it in {self.encoding} would change other lines; save it as UTF-8"
+            raise FileError(self.path, cause)
         try:
-            if self.irregular is None:
-                return self.text.encode(self.encoding)
-            data = _respell(self.text, self.irregular, self.encoding)
-            if data.decode(self.encoding) == self.text:
-                return data
-        except UnicodeError:
-            pass
-        raise FileError(self.path, f"the new text cannot be written in {self.encoding}")
+            return self.text.encode(self.encoding)
+        except UnicodeError as error:
+            raise FileError(
+                self.path, f"the new text cannot be written in {self.encoding}"
+            ) from error
 
     def with_text(self, text: str) -> Source:
         return replace(self, text=text)
@@ -136,9 +133,9 @@ class Source:
                 return trial
         return text
 
-    def parse(self, excerpt: str | None = None) -> ast.Module:
-        """The whole text, or parts of it that keep their line numbers. Raises FileError."""
-        text = self.masked() if excerpt is None else excerpt
+    def parse(self) -> ast.Module:
+        """Raises FileError."""
+        text = self.masked()
         if self.defect:
             raise self.defect
         if len(self.text) > limits.MAX_CODE_SIZE:
@@ -153,7 +150,7 @@ class Source:
             raise self._syntax_error(str(error), None) from error
         except (RecursionError, MemoryError) as error:  # The parser's two words for a full stack.
             raise FileError(self.path, limits.TOO_DEEP) from error
-        if limits.may_be_deep(text) and (line := limits.line_past_depth(tree, self._line_starts)):
+        if line := limits.line_past_depth(tree, self._line_starts):
             raise FileError(self.path, limits.TOO_DEEP, line)
         return tree
 
@@ -173,26 +170,3 @@ class Source:
         elif not re.search("too many|character|indent|never closed", message):
             cause += "; for newer syntax, use a newer Python (in a hook, set `language_version`)"
         return FileError(self.path, cause, line)
-
-
-_BYTE_LINE = re.compile(_LINE.pattern.encode())
-
-
-def _declared_encoding(data: bytes) -> str:
-    head = [found[0] for found in islice(_BYTE_LINE.finditer(data), 2)]
-    if not (data.startswith(codecs.BOM_UTF8) or b"coding" in b"".join(head)):
-        return "utf-8"
-    # Without this, a stray byte in the first two lines is blamed on the coding cookie.
-    lines = (line.decode(errors="replace").encode() for line in head)
-    return detect_encoding(lambda: next(lines, b""))[0]
-
-
-def _respell(text: str, original: bytes, encoding: str) -> bytes:
-    """Encode as ``original`` does: cp932, for one, has two spellings for some characters."""
-    spellings: dict[str, deque[bytes]] = defaultdict(deque)
-    decoder, start = codecs.getincrementaldecoder(encoding)(), 0
-    for end in range(1, len(original) + 1):
-        if character := decoder.decode(original[end - 1 : end]):
-            spellings[character].append(original[start:end])
-            start = end
-    return b"".join(spellings[c].popleft() if spellings[c] else c.encode(encoding) for c in text)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import shutil
+import signal
 import stat
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from codemods.files import limits
+from codemods.files.notebook import Notebook
 from codemods.files.source import Source
 from codemods.findings import FileError
 
@@ -19,11 +23,7 @@ def read(path: Path) -> Source:
 
 
 def decode(path: Path, data: bytes) -> Source:
-    if path.suffix == ".ipynb":
-        from codemods.files.notebook import Notebook
-
-        return Notebook.decode(path, data)
-    return Source.decode(path, data)
+    return (Notebook if path.suffix == ".ipynb" else Source).decode(path, data)
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -51,10 +51,11 @@ def write_together(changes: Sequence[tuple[Source, Source]]) -> None:
                 target, old = Path(os.path.realpath(before.path)), before.encode()
                 _require_replaceable(before.path, old)
                 new = _stage(target, after.encode(), scratch)
-                staged.append((before.path, target, new, _stage(target, old, scratch)))
+                staged.append((before.path, old, target, new, _stage(target, old, scratch)))
         with ExitStack() as undo:
-            for path, target, new, backup in staged:
+            for path, old, target, new, backup in staged:
                 with _writing(path):
+                    _require_replaceable(path, old)  # Staging takes time enough for a save.
                     os.replace(new, target)
                 undo.callback(_restore, path, backup, target, scratch)
             undo.pop_all()
@@ -75,8 +76,6 @@ def _scratch_files() -> Iterator[set[Path]]:
 @contextmanager
 def signals_held() -> Iterator[None]:
     """Make Ctrl-C, ``kill`` and a closed terminal wait for the end of the block."""
-    import signal
-
     received: list[int] = []
     try:
         with ExitStack() as handlers:
@@ -111,14 +110,11 @@ def _require_replaceable(path: Path, expected: bytes) -> None:
     if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise FileError(path, "is read-only")
     if _read_bytes(path) != expected:
-        raise FileError(path, "changed on disk while amp-migrate ran")
+        raise FileError(path, "changed on disk while amp-migrate ran; run it again")
 
 
 def _stage(target: Path, data: bytes, scratch: set[Path]) -> Path:
     """A file beside ``target``, with its owner and permissions, ready to take its place."""
-    import shutil
-    import tempfile
-
     handle, name = tempfile.mkstemp(prefix=".amp-migrate-", dir=target.parent)
     staged = Path(name)
     scratch.add(staged)

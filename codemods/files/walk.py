@@ -6,54 +6,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+from codemods.files.ignores import Ignores, in_folder
 
 SUFFIXES = (".py", ".pyw", ".ipynb")
 _INSTALLED = frozenset({"__pycache__", "dist-packages", "node_modules", "site-packages"})
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-_WORD = re.compile(r"[\w.-]+")
-
-
-class Patterns:
-    """Patterns in the syntax of ``.gitignore``, for the paths below one folder."""
-
-    def __init__(self, folder: Path, lines: Iterable[str]) -> None:
-        self._prefix = os.path.join(folder, "")
-        self._lines = [(_needed_word(line), line) for line in lines if line and line[0] != "#"]
-
-    def verdict(self, path: str) -> bool | None:
-        """True for a match, False for a negated one, else None. A folder ends in a slash."""
-        if not path.startswith(self._prefix):
-            return None
-        name = path[len(self._prefix) :]
-        # A usual file has a hundred lines, of which one or two could match a given path.
-        lines = [line for word, line in self._lines if word in name]
-        return _spec(*lines).check_file(name).include if lines else None
-
-
-def _needed_word(line: str) -> str:
-    """Some text that is in every path which a pattern matches."""
-    return max(_WORD.findall(line.partition("[")[0]), key=len, default="")
-
-
-@cache
-def _spec(*lines: str) -> GitIgnoreSpec:
-    from pathspec import GitIgnoreSpec
-
-    patterns: list[Any] = []  # Their class differs between versions of pathspec.
-    for line in lines:
-        with suppress(ValueError):  # Git, too, passes over a line that makes no sense.
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-    return GitIgnoreSpec(patterns)
-
-
-#: The ignore files that hold in a folder, nearest first.
-_Ignores: TypeAlias = tuple[Patterns, ...]
 
 
 class Walker:
@@ -64,10 +23,13 @@ class Walker:
 
     def __init__(self, root: Path, named: Iterable[Path]) -> None:
         self._root = root
-        self._open = {str(folder) for path in named for folder in (path, *path.parents)}
+        self._open = {folder for path in named for folder in (path, *path.parents)}
         self._listed: dict[Path, list[Path]] = {}
+        self._ignores: dict[Path, Ignores] = {}
         #: Folders that could not be listed, with the reason.
         self.unreadable: dict[Path, str] = {}
+        #: The copies of apex that were passed over.
+        self.copies_of_apex: set[Path] = set()
 
     def __call__(self, folder: Path) -> list[Path]:
         if folder not in self._listed:
@@ -75,16 +37,17 @@ class Walker:
         return self._listed[folder]
 
     def _walk(self, top: Path) -> Iterator[Path]:
-        stack = [(top, self._ignores_in(top))]
+        stack = [top]
         while stack:
-            folder, ignores = stack.pop()
+            folder = stack.pop()
+            ignores = self._ignores_in(folder)
             for entry in self._entries(folder):
+                path = folder / entry.name
                 if entry.is_dir(follow_symlinks=False):
-                    subfolder = folder / entry.name
-                    if entry.path in self._open or not _is_skipped(subfolder, ignores):
-                        stack.append((subfolder, self._entering(subfolder, ignores)))
-                elif _is_code(entry) and not _is_ignored(entry.path, ignores):
-                    yield folder / entry.name
+                    if path in self._open or not self._is_skipped(path, ignores):
+                        stack.append(path)
+                elif _is_code(entry) and not ignores.hide(path, is_folder=False):
+                    yield path
 
     def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
         try:
@@ -94,15 +57,25 @@ class Walker:
             self.unreadable[folder] = str(error.strerror)
             return []
 
-    def _ignores_in(self, folder: Path) -> _Ignores:
-        if folder != self._root:
-            return self._entering(folder, self._ignores_in(folder.parent))
-        return (*_read(folder, ".gitignore"), *_read(folder, ".git/info/exclude"))
+    def _ignores_in(self, folder: Path) -> Ignores:
+        if folder not in self._ignores:
+            outer = None if folder == self._root else self._ignores_in(folder.parent)
+            if outer and folder in self._open and outer.name(folder):
+                outer = None  # They would hide all that the user asked for.
+            self._ignores[folder] = in_folder(folder, outer)
+        return self._ignores[folder]
 
-    def _entering(self, folder: Path, outer: _Ignores) -> _Ignores:
-        if str(folder) in self._open and _is_ignored(os.path.join(folder, ""), outer):
-            outer = ()  # They would hide all that the user asked for.
-        return (*_read(folder, ".gitignore"), *outer)
+    def _is_skipped(self, folder: Path, ignores: Ignores) -> bool:
+        if (
+            folder.name.startswith(".")
+            or folder.name in _INSTALLED
+            or ignores.hide(folder, is_folder=True)
+            or any(os.path.exists(folder / mark) for mark in _MARKS_OF_AN_ENVIRONMENT)
+        ):
+            return True
+        if is_copy_of_apex(folder):
+            self.copies_of_apex.add(folder)
+        return folder in self.copies_of_apex
 
 
 def _is_code(entry: os.DirEntry[str]) -> bool:
@@ -112,33 +85,23 @@ def _is_code(entry: os.DirEntry[str]) -> bool:
     return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
 
 
-def _is_skipped(folder: Path, ignores: _Ignores) -> bool:
-    return (
-        folder.name.startswith(".")
-        or folder.name in _INSTALLED
-        or _is_ignored(os.path.join(folder, ""), ignores)
-        or any(os.path.exists(os.path.join(folder, mark)) for mark in _MARKS_OF_AN_ENVIRONMENT)
-        or is_apex_package(folder)
-    )
-
-
-def _is_ignored(path: str, ignores: _Ignores) -> bool:
-    for patterns in ignores:
-        if (verdict := patterns.verdict(path)) is not None:
-            return verdict
-    return False
-
-
-def _read(folder: Path, name: str) -> _Ignores:
-    path = os.path.join(folder, name)
-    with suppress(OSError):
-        if os.path.isfile(path):
-            text = Path(path).read_text("utf-8-sig", errors="surrogateescape")
-            return (Patterns(folder, text.splitlines()),)
-    return ()
+def repository_of(folder: Path) -> Path | None:
+    return next((f for f in (folder, *folder.parents) if os.path.exists(f / ".git")), None)
 
 
 def is_apex_package(folder: Path) -> bool:
-    """Whether a folder is a copy of NVIDIA's apex, which is a library even inside a project."""
+    """Whether a folder is NVIDIA's package, which is a library even inside a project."""
     parts = ("amp", "multi_tensor_apply", "fp16_utils", "normalization")
     return folder.name == "apex" and any(os.path.isdir(folder / part) for part in parts)
+
+
+def is_copy_of_apex(folder: Path) -> bool:
+    """Whether a folder is that package, or its whole repository under any name."""
+    if os.path.isdir(folder / "apex") and is_apex_package(folder / "apex"):
+        for name in ("setup.py", "pyproject.toml", "setup.cfg"):
+            with suppress(OSError):
+                text = (folder / name).read_bytes() if (folder / name).is_file() else b""
+                if re.search(rb"""\bname\s*=\s*["']?(?:nvidia[-_])?apex["'\r\n]""", text):
+                    return True
+        return folder.name in ("apex", "apex-master", "apex-main") and (folder / "csrc").is_dir()
+    return is_apex_package(folder)

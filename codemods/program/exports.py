@@ -8,6 +8,7 @@ from pathlib import Path
 
 from codemods.program.module import Module
 from codemods.program.names import resolve
+from codemods.program.notebooks import sharing_variables
 from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.program.scopes import bound_name
@@ -31,6 +32,8 @@ def is_used_outside(project: Project, module: Module, binding: ast.AST) -> bool:
     if name is None or name == "*" or scope.owner(name) is not module.index.top:
         return scope.is_class
     if module.path.stem == "__init__" or _is_listed(module, name):
+        return True
+    if sharing_variables(project, module.path):
         return True
     is_looked_up = name[0].isupper() and _is_looked_up(project, module)
     return is_looked_up or any(importers(project, module.path, name))

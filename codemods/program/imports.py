@@ -1,13 +1,25 @@
-"""How new code can name a library, and where an import of it would go."""
+"""Who imports a library, how new code can name it, and where an import of it would go."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from pathlib import Path
 
 from codemods.edits import Edit, Insert
 from codemods.program.module import Module
-from codemods.program.names import qualified
+from codemods.program.names import import_path, qualified, within
+from codemods.program.project import Project
 from codemods.program.scopes import bound_name
+
+
+def files_importing(project: Project, library: str) -> Iterator[Path]:
+    """A file that names the library and does not parse may import it, and so counts."""
+    for path in project.containing(library):
+        module = project.try_module(path)
+        paths = (import_path(module, a) for a in module.nodes(ast.alias)) if module else [library]
+        if any(within(dotted, library) for dotted in paths):
+            yield path
 
 
 def library_name(module: Module, library: str, at: ast.AST) -> tuple[str, list[Edit]]:

@@ -6,7 +6,7 @@ import ast
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from codemods.files import storage
+from codemods.files.notebook import Notebook, file_of
 from codemods.files.source import Source
 from codemods.files.walk import is_apex_package
 from codemods.findings import FileError
@@ -35,7 +36,7 @@ class Project:
         self, root: Path, targets: Iterable[Path], walk: Callable[[Path], Iterable[Path]]
     ) -> None:
         self.root = root
-        self.targets = frozenset(targets)
+        self._named = frozenset(targets)
         self._walk = walk
         self._sources: dict[Path, Source] = {}
         #: The sources that differ from the disk.
@@ -52,7 +53,7 @@ class Project:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker process gets the edits so far, and reads and parses for itself."""
-        return vars(self.narrowed(self.targets)) | {"_modules": None, "_sources": self._updates}
+        return vars(self.narrowed(self._named)) | {"_modules": None, "_sources": self._updates}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _modules=WeakValueDictionary())
@@ -65,15 +66,28 @@ class Project:
         return project
 
     @cached_property
+    def targets(self) -> frozenset[Path]:
+        return self._with_scripts(self._named)
+
+    def _with_scripts(self, paths: Collection[Path]) -> frozenset[Path]:
+        return frozenset(paths).union(*(self._scripts(p) for p in paths if p.suffix == ".ipynb"))
+
+    def _scripts(self, notebook: Path) -> Mapping[Path, Source]:
+        """The scripts that a notebook writes, which count as files inside it."""
+        source = next(self.readable([notebook]), None)
+        return source.scripts if isinstance(source, Notebook) else {}
+
+    @cached_property
     def paths(self) -> list[Path]:
         """Every file of the project, once. This walks the whole tree."""
         others = {self._canonical(p) for p in self._walk(self.root) if p not in self.targets}
-        return sorted(others | self.targets, key=lambda path: path.parts)
+        return sorted(self._with_scripts(others) | self.targets, key=lambda path: path.parts)
 
     def source(self, path: Path) -> Source:
         """Raises FileError."""
         if path not in self._sources:
-            self._sources[path] = storage.read(path)
+            script = self._scripts(file).get(path) if (file := file_of(path)) != path else None
+            self._sources[path] = script or storage.read(path)
         return self._sources[path]
 
     def readable(self, paths: Iterable[Path]) -> Iterator[Source]:
@@ -161,7 +175,7 @@ class Project:
         parts = dotted.split(".") if dotted else []
         if level:
             folders = importer.parents
-            found = module_at(folders[level - 1], parts) if level <= len(folders) else None
+            found = self._module_at(folders[level - 1], parts) if level <= len(folders) else None
             return found and self._canonical(found)
         key = importer, dotted
         if key not in self._imports:
@@ -169,8 +183,10 @@ class Project:
         return self._imports[key]
 
     def _locate_absolute(self, importer: Path, parts: list[str]) -> Path | None:
-        for folder in self._import_path(importer.parent):
-            found = module_at(folder, parts)
+        for folder in self._import_path(
+            importer if importer.suffix == ".ipynb" else importer.parent
+        ):
+            found = self._module_at(folder, parts)
             if found is None or found == importer:
                 continue
             if parts[0] in _LIBRARIES and (
@@ -182,6 +198,13 @@ class Project:
                 continue
             return self._canonical(found)
         return None
+
+    def _module_at(self, folder: Path, parts: list[str]) -> Path | None:
+        if (notebook := file_of(folder / "__init__.py")).suffix != ".ipynb":
+            return module_at(folder, parts)
+        path = folder.joinpath(*parts)
+        candidates = path / "__init__.py", path.parent / f"{path.name}.py"
+        return next((found for found in candidates if found in self._scripts(notebook)), None)
 
     def folders_from(self, folder: Path) -> list[Path]:
         """A folder and those above it, as far as they are the project's."""
@@ -213,7 +236,9 @@ def _may_spell(importer: Source, dotted: tuple[str, ...]) -> bool:
     if dotted[-1] not in importer.text:
         return False
     below = (part for end, part in enumerate(dotted, 1) if dotted[:end] != folder[:end])
-    return all(part in importer.text or part in _SOURCE_FOLDERS for part in below)
+    return all(
+        part in importer.text or part in (*_SOURCE_FOLDERS, importer.path.name) for part in below
+    )
 
 
 def _imported_modules(node: ast.AST) -> Iterator[tuple[int, str]]:

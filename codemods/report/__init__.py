@@ -1,1 +1,1 @@
-"""Turn an outcome into text for people and for other programs. Nothing here prints."""
+"""Turn an outcome into text for people and for other programs."""

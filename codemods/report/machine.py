@@ -8,8 +8,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from codemods.engine.outcome import FIXES, Entry, Kind, Outcome
+from codemods.files.walk import repository_of
 from codemods.report.text import printable, shown_path
 from codemods.rules import all_rules
 
@@ -37,7 +39,7 @@ def as_github(outcome: Outcome) -> str:
     lines = []
     for entry in outcome.of_kind(*_NOTES, Kind.OPEN, Kind.ERROR):
         line, column, message = _in_file(entry)
-        path = _github_text(Path(shown_path(entry.path)).as_posix())
+        path = _github_text(_from_repository(entry.path).as_posix())
         path = path.replace(":", "%3A").replace(",", "%2C")
         level = "notice" if entry.kind in _NOTES else "error"
         title = entry.code or "amp-migrate"
@@ -77,10 +79,8 @@ def as_sarif(outcome: Outcome) -> str:
 
 
 def _sarif_entry(entry: Entry) -> dict[str, Any]:
-    from urllib.parse import quote
-
     line, column, message = _in_file(entry)
-    path = Path(shown_path(entry.path))
+    path = _from_repository(entry.path)
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
     place = {"artifactLocation": {"uri": uri}, "region": {"startLine": line, "startColumn": column}}
     return {
@@ -96,12 +96,18 @@ def _sarif_text(text: str) -> dict[str, str]:
     return {"text": text.replace("{", "{{").replace("}", "}}")}
 
 
+def _from_repository(path: Path) -> Path:
+    """GitHub looks for a file from the top of the repository, wherever the command ran."""
+    tops = filter(None, (repository_of(Path.cwd()), repository_of(path.parent), Path.cwd()))
+    return next((path.relative_to(top) for top in tops if path.is_relative_to(top)), path)
+
+
 def _in_file(entry: Entry) -> tuple[int, int, str]:
     """Line, column and message for a viewer that shows a notebook as its JSON."""
     if entry.cell is None:
         return entry.line, entry.column, entry.message
     message = f"cell {entry.cell.number}, line {entry.cell.line}: {entry.message}"
-    return entry.cell.file_line, 1, message
+    return entry.line, 1, message
 
 
 FORMATS: dict[str, Callable[[Outcome], str]] = {

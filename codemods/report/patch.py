@@ -5,20 +5,29 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from codemods.engine.outcome import Change, Outcome
+from codemods.engine.outcome import Outcome
 from codemods.files import diff
 
 
 def as_patch(outcome: Outcome) -> bytes:
+    base = folder_of_patch(outcome)
     return b"".join(
-        diff.patch(_name(change), change.before.encode(), change.after.encode())
+        diff.patch(
+            os.fsencode(_real(change.before.path).relative_to(base).as_posix()),
+            change.before.encode(),
+            change.after.encode(),
+        )
         for change in outcome.changes
     )
 
 
-def _name(change: Change) -> bytes:
-    """``git apply`` follows neither links nor ``..``, so name the real file from above it."""
-    real = Path(os.path.realpath(change.before.path))
-    bases = (Path.cwd(), Path(os.path.realpath(change.root)), Path(real.anchor))
-    base = next(base for base in bases if real.is_relative_to(base))
-    return os.fsencode(real.relative_to(base).as_posix())
+def folder_of_patch(outcome: Outcome) -> Path:
+    """Where the patch applies. ``git apply`` follows neither links nor ``..``."""
+    files = [_real(change.before.path) for change in outcome.changes]
+    if all(file.is_relative_to(Path.cwd()) for file in files):
+        return Path.cwd()
+    return Path(os.path.commonpath([*files, *(_real(change.root) for change in outcome.changes)]))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from click import style
 
 from codemods.engine.outcome import FIXES, Entry, Kind, Outcome
+from codemods.report.patch import folder_of_patch
 
 _SECTIONS = (
     ("Went native", "green", (Kind.NATIVE,)),
     ("On the shim, and why", "cyan", (Kind.SHIM, Kind.REASON)),
     ("Other fixes", "green", (Kind.FIXED,)),
-    ("Changes in meaning", "yellow", (Kind.NOTE,)),
-    ("Needs a person", "red", (Kind.OPEN,)),
+    ("Changes in behaviour, to review", "yellow", (Kind.NOTE,)),
+    ("To fix by hand", "red", (Kind.OPEN,)),
 )
 
 
@@ -30,13 +32,48 @@ def findings(outcome: Outcome) -> Iterator[str]:
         yield from (_line(entry, "red") for entry in outcome.of_kind(Kind.OPEN))
         return
     for title, colour, kinds in _SECTIONS:
-        if entries := outcome.of_kind(*kinds):
-            yield style(f"{title}:", bold=True)
-            yield from (f"  {_line(entry, colour)}" for entry in entries)
-            yield ""
-    if outcome.of_kind(Kind.NATIVE):
+        yield from _section(title, list(_merged(outcome.of_kind(*kinds), colour)))
+    title = "Changed files" if outcome.mode == "write" else "Files that would change"
+    yield from _section(title, [_path(change.before.path) for change in outcome.changes])
+    yield from _dependencies(outcome)
+    if outcome.mode == "diff" and (folder := folder_of_patch(outcome)) != Path.cwd():
+        yield f"Apply the patch in {_path(folder)}."
+    if any(entry.code.startswith("APEX") for entry in outcome.of_kind(*FIXES)):
         before = " --before HEAD" if outcome.mode == "write" else ""
         yield f"To see that training stays the same: amp-migrate verify{before} -- YOUR COMMAND"
+
+
+def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield from (style(f"{title}:", bold=True), *(f"  {line}" for line in lines), "")
+
+
+def _merged(entries: Sequence[Entry], colour: str) -> Iterator[str]:
+    """Each distinct message once, with its other places below it."""
+    alike = defaultdict(list)
+    for entry in entries:
+        alike[entry.code, entry.message].append(entry)
+    for first, *others in alike.values():
+        yield _line(first, colour)
+        yield from (f"  also {_place(entry)}:{entry.column}" for entry in others)
+
+
+def _dependencies(outcome: Outcome) -> Iterator[str]:
+    if not outcome.importers:
+        return
+    shim, apex = outcome.importers["amp_shim"], outcome.importers["apex"]
+    subject = "With this change, the project" if outcome.mode == "diff" else "The project"
+    if shim:
+        yield f"{subject} still needs amp-shim: amp_shim is imported in {_some(shim)}."
+    if apex:
+        yield f"{subject} still needs apex, or `python -m amp_shim` in its place: see {_some(apex)}."
+    if not (shim or apex):
+        yield f"{subject} needs neither apex nor amp-shim."
+
+
+def _some(paths: Sequence[Path], limit: int = 3) -> str:
+    names = ", ".join(map(_path, paths[:limit]))
+    return f"{names} and {len(paths) - limit} more" if paths[limit:] else names
 
 
 def errors(outcome: Outcome) -> Iterator[str]:
@@ -45,7 +82,9 @@ def errors(outcome: Outcome) -> Iterator[str]:
         yield f"{_place(entry)}: {label} {printable(entry.message)}"
 
 
-def totals(outcome: Outcome) -> str:
+def totals(outcome: Outcome) -> Iterator[str]:
+    if outcome.copies_of_apex:
+        yield f"Left alone as a copy of apex: {_some(outcome.copies_of_apex)}"
     parts = [f"Checked {_count(outcome.files, 'file')}"]
     remaining = len(outcome.of_kind(Kind.OPEN))
     if outcome.mode == "check":
@@ -60,7 +99,13 @@ def totals(outcome: Outcome) -> str:
             parts.append(f"{_count(remaining, 'finding')} left")
     if failures := len(outcome.of_kind(Kind.ERROR)):
         parts.append(_count(failures, "error"))
-    return style(", ".join(parts) + ".", bold=True)
+    yield style(", ".join(parts) + ".", bold=True)
+
+
+def written(outcome: Outcome) -> str:
+    """For a run that ends early."""
+    paths = [change.before.path for change in outcome.changes]
+    return f"The run changed {_count(len(paths), 'file')}: {_some(paths)}."
 
 
 def coloured_patch(patch: bytes) -> str:
@@ -77,7 +122,13 @@ def _line(entry: Entry, colour: str) -> str:
 
 def _place(entry: Entry) -> str:
     line = f"cell {entry.cell.number}:{entry.cell.line}" if entry.cell else entry.line
-    return f"{printable(shown_path(entry.path))}:{line}"
+    return f"{_path(entry.path)}:{line}"
+
+
+def _path(path: Path) -> str:
+    """GitHub Actions would take a line that begins with two colons for a command."""
+    text = printable(shown_path(path))
+    return f"./{text}" if text.lstrip().startswith("::") else text
 
 
 def printable(text: str) -> str:

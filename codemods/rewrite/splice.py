@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
 
 import libcst as cst
 
 from codemods.edits import Edit
-from codemods.files.diff import LocalMatcher
 from codemods.files.source import ASYNC, line_end, split_lines
 from codemods.findings import FileError
 from codemods.program.module import Module
@@ -66,7 +66,9 @@ def _restore(original: list[str], printed: list[str], edited: list[str]) -> list
     if printed == original:
         return edited
     keys = [[line.lstrip() for line in side] for side in (printed, edited)]
-    for old, new, size in LocalMatcher(keys[0], keys[1]).get_matching_blocks():
+    for old, new, size in SequenceMatcher(
+        None, keys[0], keys[1], autojunk=False
+    ).get_matching_blocks():
         for i, j in zip(range(old, old + size), range(new, new + size), strict=True):
             if edited[j] == printed[i]:
                 edited[j] = original[i]

@@ -23,6 +23,7 @@ class CodeCell(NamedTuple):
     #: Counted from 1 over cells of all types, as a reader would count them.
     number: int
     code: str
+    execution_count: int
 
 
 def code_cells(raw: str) -> list[CodeCell]:
@@ -40,12 +41,15 @@ def code_cells(raw: str) -> list[CodeCell]:
             lines = cell["source"] if isinstance(cell["source"], list) else [cell["source"]]
             if not all(isinstance(line, str) for line in lines):
                 raise ValueError(f"the source of cell {number} is not text")
-            cells.append(CodeCell(number, "".join(lines)))
+            count = cell.get("execution_count")
+            cells.append(CodeCell(number, "".join(lines), count if isinstance(count, int) else 0))
     return cells
 
 
 def places(raw: str, cells: Sequence[CodeCell]) -> list[slice]:
-    """Where the value of each cell's "source" lies. That reads the outputs three times over."""
+    """Where the value of each cell's "source" lies."""
+    if not cells:
+        return []
     starts = [cell.start for cell in _items(raw, _members(raw, raw.index("{"))["cells"].start)]
     sources = (_members(raw, starts[cell.number - 1])["source"] for cell in cells)
     return [slice(source.start, source.end) for source in sources]

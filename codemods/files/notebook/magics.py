@@ -1,109 +1,209 @@
-"""Hide IPython's own syntax behind Python that keeps every line's number, and bring it back."""
+"""Hide IPython's own syntax behind Python that keeps every line's number, and bring it back.
+
+A command becomes a call of an unknown function, whose arguments are the variables that the
+command may use. IPython's own transformer would not do: it moves lines, and has no way back.
+"""
 
 from __future__ import annotations
 
-import ast
+import keyword
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from codemods.files.source import Source
+from codemods.findings import FileError
 
 MARK = "__amp_migrate_"
 
-# These run their cell as Python in the notebook's own namespace.
-_PYTHON_CELL = re.compile(r"%%(?:time|timeit|capture|prun|debug)\b")
-_CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*[ \t]*(?=%%)")
+#: These run their cell as Python in the notebook's own namespace.
+_PYTHON_CELLS = "time|capture|prun|debug"
+#: These hand their cell to another language or process.
+_FOREIGN_CELLS = (
+    "!|sx|system|bash|sh|shell|cmd|script|perl|ruby|pypy|python[23]?|R|sql|bigquery|cython|cuda|cu"
+    "|html|HTML|javascript|js|latex|markdown|svg|SVG|writefile|file"
+)
+#: These use no variable but those that they expand, as in `{name}` and `$name`.
+_SHELL_LINES = (
+    "alias|autoreload|cat|cd|clear|colors|conda|config|cp|env|history|load|load_ext|ls|lsmagic"
+    "|mamba|matplotlib|mkdir|more|mv|pip|popd|pushd|pwd|pylab|reload_ext|rm|rmdir|run|set_env|sx"
+    "|system|tensorboard|tensorflow_version|uv|who|whos"
+)
+#: IPython runs these without their percent sign too.
+_AUTOMAGICS = f"{_SHELL_LINES}|debug|pdb|pinfo|precision|prun|reset|store|time|timeit|xdel|xmode"
+
+_CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*[ \t]*(?P<magic>%%(?P<name>\w+|!)[^\r\n]*)")
 _REST = r"(?:\\\r?\n|[^\r\n])*"
-_COMMANDS = "cat|cd|conda|cp|env|load_ext|ls|matplotlib|mkdir|mv|pip|pwd|rm|run"
 _MAGIC = re.compile(
     rf"""[ \t]*(?:
-        (?:[\w.,()\[\] \t*]+=[ \t]*)?(?P<escaped>[%!]{_REST})
-      | (?P<help>\?{_REST}|[\w.*\[\]]+\?\??[ \t]*(?=[\r\n]|\Z))
-      | (?P<command>(?:{_COMMANDS})[ \t]+[^\s=]{_REST})
+        (?P<escaped>[%!/,;]{_REST})
+      | (?P<help>\?{_REST}|[\w.*\[\]-]+\?\??[ \t]*(?=[\r\n]|\Z))
+      | (?P<automagic>(?:{_AUTOMAGICS})[ \t]+[^\s=]{_REST})
+      | (?P<target>[^=\r\n#]+)=[ \t]*(?P<assigned>[%!]{_REST})
     )""",
     re.VERBOSE,
 )
-_TIMED = re.compile(r"%(?:time|timeit|prun)[ \t]+(?:-[nr] ?\d+[ \t]+)*")
+_TIMED = re.compile(r"%?(?:time|timeit|prun)[ \t]+(?:-[nr] ?\d+[ \t]+)*")
 _TOKEN = re.compile(
     r"""\#[^\r\n]* | \\\r?\n | [()\[\]{}\n]
       | "{3}(?:\\.|[^\\])*?"{3} | '{3}(?:\\.|[^\\])*?'{3}
       | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*'""",
     re.VERBOSE | re.DOTALL,
 )
+_STAND_IN = re.compile(
+    rf"(?P<name>{MARK}magic_\d+__)\((?P<variables>[\w\s,]*)\)"
+    rf"|^(?P<indent>[ \t]*)(?P<code>[^#\s].*?)(?P<comment>  # {MARK}timed_\d+__)",
+    re.MULTILINE,
+)
+
+
+class Command(NamedTuple):
+    text: str
+    variables: list[str]
 
 
 @dataclass
 class Magics:
     """The pieces of one notebook that are not Python."""
 
-    #: For each placeholder, the text that it stands for.
-    _hidden: dict[str, str] = field(default_factory=dict)
+    #: For the name of each call, the command that it stands for.
+    commands: dict[str, Command] = field(default_factory=dict)
     #: For each comment that marks a line, the magic that ran that line's Python.
     _prefixes: dict[str, str] = field(default_factory=dict)
 
     def hide(self, code: str) -> str:
+        if _is_python(code):
+            return code
         opening = _CELL_MAGIC.match(code)
-        if opening and not _PYTHON_CELL.match(code, opening.end()):
-            return self._placeholder(code)
-        return "".join(self._statements(code))
+        if opening is None:
+            return "".join(self._statements(_without_margin(code)))
+        if is_foreign(code):
+            return self._call(code, [])
+        above, body = code[: opening.start("magic")].rstrip(" \t"), code[opening.end() :]
+        if re.fullmatch(_PYTHON_CELLS, opening["name"]):
+            return above + self._call(opening["magic"], []) + self.hide(body)
+        # Any other magic may run its cell, at any time and in any namespace.
+        variables = _words(code[opening.end("name") :])
+        if not _is_python(Magics().hide(body)):
+            return self._call(code, variables)
+        return above + self._call(opening["magic"], variables) + self.hide(body)
 
     def _statements(self, code: str) -> Iterator[str]:
         start = 0
         while start < len(code):
             end = _end_of_statement(code, start)
             magic = _MAGIC.match(code, start)
-            if magic is None or (magic["command"] and _is_python(code[start:end])):
+            if (
+                magic is None
+                or (magic["automagic"] and _is_python(code[start:end].strip()))
+                or (magic["target"] and not _is_python(f"{magic['target'].strip()} = 0"))
+            ):
                 yield code[start:end]
                 start = end
                 continue
-            assert magic.lastgroup is not None
+            kind = magic.lastgroup
+            assert kind is not None
             line_end = code.find("\n", magic.end()) + 1 or len(code)
-            yield code[start : magic.start(magic.lastgroup)]
-            yield self._stand_in(magic[magic.lastgroup])
+            yield code[start : magic.start(kind)]
+            yield self._stand_in(magic[kind], is_statement=kind != "assigned")
             yield code[magic.end() : line_end]
             start = line_end
 
-    def _stand_in(self, magic: str) -> str:
+    def _stand_in(self, magic: str, is_statement: bool) -> str:
         """The statement after ``%time`` stays in sight: it may be the forward pass."""
         timed = _TIMED.match(magic)
-        if timed is None or "\n" in magic or not _is_python(magic[timed.end() :]):
-            return self._placeholder(magic)
-        comment = f"  # {MARK}timed_{len(self._prefixes)}__"
-        self._prefixes[comment] = timed.group()
-        return magic[timed.end() :] + comment
+        if is_statement and timed and "\n" not in magic and _is_python(magic[timed.end() :]):
+            comment = f"  # {MARK}timed_{len(self._prefixes)}__"
+            self._prefixes[comment] = timed.group()
+            return magic[timed.end() :] + comment
+        if re.match(rf"!|%?(?:{_SHELL_LINES})\b", magic):
+            return self._call(magic, _words(" ".join(re.findall(r"\{[^{}]*\}|\$\w+", magic))))
+        return self._call(magic, _words(re.sub(r"^%+\w+", "", magic)))
 
-    def _placeholder(self, text: str) -> str:
-        name = f"{MARK}magic_{len(self._hidden)}__"
-        self._hidden[name] = text
-        breaks = text.count("\n")
-        return '"""' + name + "\n" * breaks + '"""' if breaks else name
+    def _call(self, text: str, variables: list[str]) -> str:
+        name = f"{MARK}magic_{len(self.commands)}__"
+        self.commands[name] = Command(text, variables)
+        return f"{name}({', '.join(variables)}" + "\n" * text.count("\n") + ")"
 
     def command(self, line: str) -> str | None:
-        return next((v for k, v in (self._hidden | self._prefixes).items() if k in line), None)
+        """The command, or the magic in front of it, that a line of the Python stands for."""
+        texts = {name: command.text for name, command in self.commands.items()} | self._prefixes
+        return next((text for mark, text in texts.items() if mark in line), None)
 
     def restore(self, cells: list[str]) -> list[str]:
-        """A magic may go with a dead branch. Raises ValueError if one is repeated or torn."""
-        hidden, prefixes = dict(self._hidden), dict(self._prefixes)
+        """Raises ValueError if an edit has lost, repeated or changed a command."""
+        commands, prefixes = dict(self.commands), dict(self._prefixes)
 
         def put_back(match: re.Match[str]) -> str:
             if match["comment"]:
                 return match["indent"] + prefixes.pop(match["comment"]) + match["code"]
-            return hidden.pop(match["long"] or match["short"])
+            command = commands.pop(match["name"])
+            is_whole = re.findall(r"\w+", match["variables"]) == command.variables
+            return command.text if is_whole else match.group()
 
         try:
             cells = [_STAND_IN.sub(put_back, cell) for cell in cells]
         except KeyError as error:
             raise ValueError("it would repeat a magic") from error
         if any(MARK in cell for cell in cells):
-            raise ValueError("it would part a magic from its statement")
+            raise ValueError("it would change a magic, or part one from its statement")
+        for text, _ in commands.values():
+            if not _only_installs_apex(text):
+                raise ValueError(f"it would delete `{text.strip().splitlines()[0]}`")
         return cells
 
 
-_STAND_IN = re.compile(
-    rf'"""(?P<long>{MARK}magic_\d+__)\s+"""|(?P<short>{MARK}magic_\d+__)'
-    rf"|^(?P<indent>[ \t]*)(?P<code>[^#\s].*?)(?P<comment>  # {MARK}timed_\d+__)",
-    re.MULTILINE,
-)
+def is_foreign(code: str) -> bool:
+    """Whether a cell is not run as the notebook's Python."""
+    opening = _CELL_MAGIC.match(code)
+    return bool(opening and re.fullmatch(_FOREIGN_CELLS, opening["name"]))
+
+
+def _only_installs_apex(command: str) -> bool:
+    steps = re.split(r"&&|\|\||[;\n]", command.replace("\\\n", " "))
+    return all("apex" in step.lower() for step in steps)
+
+
+class WrittenScript(NamedTuple):
+    name: Path
+    appends: bool
+    #: Where the script begins in the cell.
+    start: int
+
+
+def written_script(code: str) -> WrittenScript | None:
+    """The Python file that a cell writes, if it does."""
+    opening = _CELL_MAGIC.match(code)
+    if not (opening and opening["name"] in ("writefile", "file")):
+        return None
+    _, *words = opening["magic"].split()
+    name = Path(" ".join(word for word in words if word[0] != "-").strip("\"'"))
+    if name.suffix != ".py":
+        return None
+    inside = Path(name.name) if name.anchor or ".." in name.parts else name
+    start = code.find("\n", opening.end()) + 1 or len(code)
+    return WrittenScript(inside, "-a" in words or "--append" in words, start)
+
+
+def _without_margin(code: str) -> str:
+    """IPython strips the indent of the first line, and the prompts of a pasted session."""
+    if indent := re.match(r"(?:[ \t]*\r?\n)*([ \t]+)\S", code):
+        dedented = re.sub(rf"(?m)^{indent[1]}", "", code)
+        # An indented comment above code that is not indented is Python as it stands.
+        code = code if code.lstrip().startswith("#") and re.search(r"(?m)^\w", code) else dedented
+    if re.match(r"\s*(?:.*\n)?>>>(?: |$)", code, re.MULTILINE):
+        return re.sub(r"(?m)^(?:>>>|\.\.\.)(?: |(?=\r?$))", "", code)
+    if re.match(r"\s*(?:.*\n)?In \[\d+\]: ", code):
+        return re.sub(r"(?m)^(?:In \[\d+\]: |[ \t]*\.{3,}: ?)", "", code)
+    return code
+
+
+def _words(text: str) -> list[str]:
+    """All that could be a variable, in text that we cannot parse."""
+    found = dict.fromkeys(re.findall(r"(?<![\w.])[^\W\d]\w*", text))
+    return [word for word in found if word.isidentifier() and not keyword.iskeyword(word)]
 
 
 def _end_of_statement(code: str, start: int) -> int:
@@ -116,11 +216,9 @@ def _end_of_statement(code: str, start: int) -> int:
     return len(code)
 
 
-def _is_python(statement: str) -> bool:
+def _is_python(code: str) -> bool:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ast.parse(statement.strip())
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        Source(Path(), code).parse()
+    except FileError:
         return False
     return True
