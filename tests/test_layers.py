@@ -35,26 +35,23 @@ FILES = {
 }
 
 
-def imports(name, *, deferred):
-    """The modules that a module imports when it runs, with or without those inside functions."""
+def imports(name):
+    """Every module that a module imports: also in a function, by name, or only for its types."""
     path = FILES[name]
-    stack = [ast.parse(path.read_bytes())]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = module_name(path.parents[node.level - 1] / "__init__") if node.level else None
-            origin = ".".join(filter(None, [base, node.module]))
-            members = (f"{origin}.{alias.name}" for alias in node.names)
-            yield from (member if member in FILES else origin for member in members)
-        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            stack += node.orelse
-        elif deferred or not isinstance(node, ast.FunctionDef):
-            stack += ast.iter_child_nodes(node)
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        match node:
+            case ast.Import():
+                yield from (alias.name for alias in node.names)
+            case ast.ImportFrom(module, names, level):
+                base = module_name(path.parents[level - 1] / "__init__") if level else None
+                origin = ".".join(filter(None, [base, module]))
+                members = (f"{origin}.{alias.name}" for alias in names)
+                yield from (member if member in FILES else origin for member in members)
+            case ast.Call(ast.Attribute(attr="import_module"), [ast.Constant(target)]):
+                yield target
 
 
-EDGES = {(name, target) for name in FILES for target in imports(name, deferred=True)}
+EDGES = {(name, target) for name in FILES for target in imports(name)}
 
 
 def inside(name, package):
@@ -82,8 +79,8 @@ def test_the_packages_keep_apart(package, banned):
     ("library", "users"),
     [
         ("libcst", ["rewrite"]),
-        ("click", ["cli", "report.text", "verify.command"]),
-        ("pathspec", ["files.walk"]),
+        ("click", ["cli", "report.text", "report.streams", "verify.command"]),
+        ("pathspec", ["files.ignores"]),
     ],
 )
 def test_a_library_has_its_place(library, users):
@@ -106,10 +103,14 @@ def test_rules_never_import_each_other():
     assert importers("codemods.rules", within="codemods.rules") == set()
 
 
+def test_only_the_engine_rewrites():
+    users = importers("codemods.rewrite", within="codemods")
+    assert {name.split(".")[1] for name in users} == {"engine", "rewrite"}
+
+
 def test_no_imports_go_in_a_circle():
     # A package is left out as a target of its own modules, which import siblings through it.
     graph = {
-        name: {t for t in imports(name, deferred=False) if t in FILES and not inside(name, t)}
-        for name in FILES
+        name: {t for t in imports(name) if t in FILES and not inside(name, t)} for name in FILES
     }
     assert set(TopologicalSorter(graph).static_order()) == set(FILES)

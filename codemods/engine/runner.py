@@ -108,7 +108,7 @@ def _importers(runs: Sequence[Run], package: str) -> list[Path]:
 
 def _file_changes(run: Run, paths: Iterable[Path]) -> dict[Path, tuple[Source, Source]]:
     """The changes to some paths, with those to a notebook's scripts as changes to the notebook."""
-    changes = {}
+    changes: dict[Path, tuple[Source, Source]] = {}
     for path in sorted(paths):  # A notebook comes before its scripts.
         before, after = run.result.changes[path]
         if isinstance(after, Script):

@@ -133,16 +133,20 @@ def _section(path: Path) -> object:
     is_toml = path.suffix == ".toml"
     ours = f"tool.{SECTION}" if is_toml else SECTION
     for name, table in tables.items():
-        has_settings = isinstance(table, dict) and any(
-            get_close_matches(key.lower(), _PARSERS, cutoff=0.65) for key in table
-        )
-        if name != ours and has_settings and re.search(_LIKE_OURS, name):
+        if name != ours and re.search(_LIKE_OURS, name) and _is_like_settings(table):
             raise unknown("section", name, [ours])
     table = tables.get(ours)
     for key, value in table.items() if isinstance(table, dict) and not is_toml else ():
         if re.match(r"""[\s\[]*["']""", value):
             raise SettingError(f"{key}: values in setup.cfg take no quotes or brackets")
     return table
+
+
+def _is_like_settings(table: object) -> bool:
+    """As against the table that lists amp-shim as a dependency."""
+    if not isinstance(table, dict):
+        return False
+    return not table or any(get_close_matches(key.lower(), _PARSERS, cutoff=0.65) for key in table)
 
 
 def _named_tables(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -66,7 +66,7 @@ def _dependencies(outcome: Outcome) -> Iterator[str]:
     if shim:
         yield f"{subject} still needs amp-shim: amp_shim is imported in {_some(shim)}."
     if apex:
-        yield f"{subject} still needs apex, or `python -m amp_shim` in its place: see {_some(apex)}."
+        yield f"{subject} still needs apex or `python -m amp_shim`: see {_some(apex)}."
     if not (shim or apex):
         yield f"{subject} needs neither apex nor amp-shim."
 

@@ -19,6 +19,8 @@ class _Brackets:
 
     start: int
     stop: int = 0
+    #: False where a comma may be part of a lambda or a comprehension.
+    is_list: bool = True
     commas: list[int] = field(default_factory=list)
     inner: list[_Brackets] = field(default_factory=list)
 
@@ -65,7 +67,7 @@ class _Folder:
         yield indent + self.line[start : pair.start].strip()
         inside = indent + self.step
         cuts = [pair.start, pair.stop]
-        if len(inside + self.line[pair.start : pair.stop].strip()) > self.limit:
+        if pair.is_list and len(inside + self.line[pair.start : pair.stop].strip()) > self.limit:
             cuts[1:1] = [cut for cut in pair.commas if self.line[cut : pair.stop].strip()]
         for first, last in pairwise(cuts):
             *above, final = self.pieces(first, last, inside, pair.inner)
@@ -85,6 +87,8 @@ def _outer_brackets(lines: Sequence[str]) -> dict[int, list[_Brackets]]:
         in_strings += kind.endswith("STRING_START") - kind.endswith("STRING_END")
         if kind == "COMMENT" or (kind == "STRING" and token.end[0] > number):
             commented |= {number, token.end[0]}
+        if token.string in ("for", "lambda") and stack:
+            stack[-1][1].is_list = False
         if in_strings or kind != "OP":
             continue
         if token.string in "([{":

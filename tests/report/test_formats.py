@@ -2,7 +2,7 @@
 
 import json
 import os
-import random
+import re
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from codemods.cli import main
-from codemods.files.diff import LineMap, LocalMatcher
+from codemods.files.diff import LineMap
 from codemods.files.source import Source
 
 NAME = 'a b,c:%é"\n.py'
@@ -84,17 +84,31 @@ def test_the_patch_of_a_project_elsewhere_applies_at_its_top(folder):
     assert folder.read("../other/sub/a.py") == "new()\n"
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_comparison_always_leads_from_old_to_new(seed):
-    pick = random.Random(seed)
-    for size in [*range(100), 1000]:
-        old = pick.choices("abcd", k=size)
-        odds = [8, 1, 1] if size < 1000 else [0, 1, 8]  # The last is one long change.
-        new = [line for kept in old for line in pick.choices([kept, "", kept + "x"], odds)[0]]
-        rebuilt = []
-        for kind, i, next_i, j, next_j in LocalMatcher(old, new).get_opcodes():
-            rebuilt += old[i:next_i] if kind == "equal" else new[j:next_j]
-        assert rebuilt == new
+def test_a_patch_made_in_a_subfolder_says_where_it_applies(folder, monkeypatch):
+    folder.git("init")
+    folder.write({"a.py": "old()\n", "sub/b.py": "old()\n"})
+    monkeypatch.chdir("sub")
+    result = folder.run("--diff", "..")
+    assert f"Apply the patch in {folder.path}." in result.stderr
+    folder.git("apply", input=result.stdout_bytes, cwd="..")
+    assert folder.read("a.py") == folder.read("sub/b.py") == "new()\n"
+
+
+def test_github_and_sarif_name_files_from_the_top_of_the_repository(folder, monkeypatch):
+    folder.write({"a.py": "old()\n", "sub/b.py": "old()\n"})
+    monkeypatch.chdir("sub")
+    annotations = folder.run("check", "--format", "github", "..").stdout
+    assert re.findall("file=([^,]*)", annotations) == ["a.py", "sub/b.py"]
+    log = folder.run("check", "--format", "sarif", "..").stdout
+    assert re.findall('"uri": "(.*)"', log) == ["a.py", "sub/b.py"]
+
+
+@pytest.mark.parametrize("name", ["one\n::notice::two/setup.cfg", "::notice::a.py"])
+def test_a_path_never_begins_a_command_of_github(folder, name):
+    folder.write({name: "[amp-migrate]\nunknown = old(\n", Path(name).with_name("b.py"): ""})
+    result = folder.run("check")
+    assert "::notice::" in result.stderr
+    assert not re.search("(?m)^::", result.stderr)
 
 
 def test_places_follow_their_code():

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from codemods.engine import passes as engine
-from tests.tool.rules import PAIR
+from tests.toy_rules import PAIR
 
 PAIRED = {"main.py": b"prepare()\nimport other\npaired()\n", "other.py": b"partnered()\n"}
 
@@ -73,7 +73,7 @@ def test_a_read_only_file_holds_back_its_group_alone(folder):
     assert result.exit_code == 2
     assert "other.py:1: error: is read-only" in result.stderr
     assert "main.py:1: error: was left as it is" in result.stderr
-    assert "Needs a person:\n  main.py:2:1: TEST003" in result.stdout
+    assert "To fix by hand:\n  main.py:2:1: TEST003" in result.stdout
     assert "paired" not in result.stdout
 
 
@@ -106,10 +106,22 @@ def test_ctrl_c_waits_for_the_group(folder, monkeypatch, name, call):
     fail_once(monkeypatch, name, call, lambda: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        assert folder.run(".").exit_code == 130
+        result = folder.run(".")
     finally:
         signal.signal(signal.SIGINT, previous)
     assert folder.snapshot() == PAIRED
+    assert result.exit_code == 130
+    assert "Changed files:\n  main.py\n  other.py\n" in result.stdout
+    assert result.stderr == "Interrupted. The run changed 2 files: main.py, other.py.\n"
+
+
+@pytest.mark.parametrize("name", PAIR)
+def test_a_file_saved_while_its_group_is_staged_is_not_overwritten(folder, monkeypatch, name):
+    folder.write(PAIR)
+    expected = {**folder.snapshot(), name: b"saved()\n"}
+    fail_once(monkeypatch, "fsync", 4, lambda: folder.write({name: "saved()\n"}))
+    assert f"{name}:1: error: changed on disk" in folder.run(".").stderr
+    assert folder.snapshot() == expected
 
 
 def test_a_file_saved_during_the_run_is_not_overwritten(folder, monkeypatch):

@@ -9,8 +9,8 @@ from importlib.metadata import distribution
 import pytest
 from jsonschema import Draft7Validator
 
-from tests.tool.test_formats import MESSAGE, NAME
-from tests.tool.test_notebooks import notebook
+from tests.files.test_notebooks import notebook
+from tests.report.test_formats import MESSAGE, NAME
 
 ON_THE_SHIM = "from apex import amp\namp.initialize(model, optimizer, opt_level='O3')\n"
 FILES = {

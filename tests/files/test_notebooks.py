@@ -8,7 +8,7 @@ from codemods.files import storage
 from codemods.findings import FileError
 
 
-def notebook(*cells, language="python", as_lines=True, **layout):
+def notebook(*cells, language="python", as_lines=True, counts=(), **layout):
     def cell(code):
         source = code.splitlines(keepends=True) if as_lines else code
         outputs = [{"output_type": "stream", "text": ['old() é "source": ['], "n": 1.50}]
@@ -17,6 +17,8 @@ def notebook(*cells, language="python", as_lines=True, **layout):
     text = {"cell_type": "markdown", "source": ["old()"]}
     metadata = {"kernelspec": {"language": language}}
     document = {"metadata": metadata, "cells": [text, *map(cell, cells)], "nbformat": 4}
+    for code_cell, count in zip(document["cells"][1:], counts, strict=False):
+        code_cell["execution_count"] = count
     return json.dumps(document, **layout)
 
 
@@ -59,7 +61,18 @@ def test_untouched_lines_keep_their_escapes(folder):
         "%%time\n@()",
         "%time y = @()  # why\nfor _ in x:\n    %timeit -n 1 @()",
         "%%bash\nold()\n'''",
-        "# title\n\n%%writefile a.py\nold()\n",
+        "# title\n\n%%writefile a.py\n@()\n",
+        "%%writefile notes.txt\nold()",
+        "%%writefile -a 'my script.py'\r\n\r\n@()\r\n",
+        "%%unknown --flag\n@()",
+        "%%capture\n%%time\n!ls\n@()",
+        "x = %time old()\n@()",
+        "d = {}\nd['a'] = !ls\nprint('a=%d' % @())",
+        "time @()",
+        "/print old()\n,print old()\n@()",
+        "  x = 1\n  y = 2",
+        ">>> import os\n>>> if os:\n...     pass",
+        "In [1]: import os",
         "!ls\r\n@()\r\n",
         "await @()",
     ],
@@ -68,6 +81,31 @@ def test_magics_stay_and_the_python_between_them_is_fixed(folder, cell):
     folder.write({"a.ipynb": notebook(cell.replace("@", "old"), "old()")})
     assert folder.run(".").stderr == ""
     assert folder.read("a.ipynb") == notebook(cell.replace("@", "new"), "new()")
+
+
+@pytest.mark.parametrize("cell", ["  x = 1\n  old()", ">>> x = 1\n>>> old()"])
+def test_a_cell_that_is_fixed_loses_the_margin_that_ipython_strips(folder, cell):
+    folder.write({"a.ipynb": notebook(cell)})
+    folder.run(".")
+    assert folder.read("a.ipynb") == notebook("x = 1\nnew()")
+
+
+def test_scripts_are_files_of_their_own_within_the_notebook(folder):
+    def cells(main, other, first):
+        return notebook(
+            f"%%writefile other.py\n{other}",
+            "%%writefile main.py\n" + first + "import other\n",
+            f"%%writefile -a main.py\n{main}\n",
+            "%%writefile main.py\nbad()",
+        )
+
+    folder.write({"a.ipynb": cells("pair()", "partner()", "")})
+    result = folder.run(".")
+    assert folder.snapshot() == {
+        "a.ipynb": cells("paired()", "partnered()", "prepare()\n").encode()
+    }
+    assert "a.ipynb:cell 5:2:1: TEST002" in result.stdout
+    assert "Checked 1 file, changed 1 " in result.stdout
 
 
 def test_magics_move_with_their_block(folder):
@@ -110,10 +148,15 @@ def test_an_edit_across_cells_is_refused(folder):
 
 @pytest.mark.parametrize(
     ("edit", "cause"),
-    [(lambda text: text * 2, "repeat a magic"), (lambda text: text[3:], "part a magic")],
+    [
+        (lambda text: text * 2, "repeat a magic"),
+        (lambda text: text[3:], "part one from its statement"),
+        (lambda text: text.replace("(name)", "(other)"), "change a magic"),
+        (lambda text: text.splitlines(keepends=True)[0], "delete `!unzip {name}`"),
+    ],
 )
-def test_an_edit_that_repeats_or_tears_a_magic_is_refused(tmp_path, edit, cause):
-    source = storage.decode(tmp_path / "a.ipynb", notebook("%time f()").encode())
+def test_an_edit_that_repeats_tears_or_deletes_a_magic_is_refused(tmp_path, edit, cause):
+    source = storage.decode(tmp_path / "a.ipynb", notebook("%time f()\n!unzip {name}").encode())
     with pytest.raises(FileError, match=cause):
         source.with_text(edit(source.text)).encode()
 

@@ -1,3 +1,5 @@
+"""Run `amp-migrate` in a folder of its own, with the toy rules beside the real ones."""
+
 import os
 import subprocess
 from pathlib import Path
@@ -7,7 +9,7 @@ from click.testing import CliRunner
 
 from codemods import cli
 from codemods.rules import all_rules
-from tests.tool.rules import RULES
+from tests.toy_rules import RULES
 
 
 class Folder:

@@ -15,7 +15,7 @@ from codemods.engine import passes as engine
 from codemods.findings import Finding, Fix, Options
 from codemods.report import reference
 from codemods.rules import all_rules
-from tests.tool.rules import PAIR, plan_with
+from tests.toy_rules import PAIR, plan_with
 
 COMMAND = [sys.executable, "-c", "from codemods.cli import main; main()"]
 APEX = "from apex import amp\n"
@@ -142,14 +142,39 @@ def test_summary_groups_what_happened_at_the_lines_as_written(planned):
         "  stays.py:2:1: APEX002 still O2\n\n"
         "Other fixes:\n"
         "  stays.py:3:1: TEST001 renamed\n\n"
-        "Changes in meaning:\n"
+        "Changes in behaviour, to review:\n"
         "  native.py:3:1: APEX003 now in fp32\n\n"
-        "Needs a person:\n"
+        "To fix by hand:\n"
         "  stuck.py:2:1: APEX001 half a group\n\n"
+        "Changed files:\n  native.py\n  shim.py\n  stays.py\n\n"
+        "The project still needs amp-shim: amp_shim is imported in stays.py.\n"
+        "The project still needs apex or `python -m amp_shim`: see stuck.py.\n"
         "To see that training stays the same: amp-migrate verify --before HEAD -- YOUR COMMAND\n"
         "Checked 4 files, changed 3 (3 fixes), 1 finding left.\n"
     )
     assert result.exit_code == 1
+
+
+def test_summary_states_each_message_once_and_lists_every_changed_file(folder):
+    folder.write({**PAIR, "a.py": "bad()\nbad('other')\nbad()\n", "b.py": "bad()\n"})
+    assert folder.run(".").stdout == (
+        "Other fixes:\n"
+        "  main.py:3:1: TEST003 paired\n\n"
+        "To fix by hand:\n"
+        "  a.py:1:1: TEST002 bad() is bad\n"
+        "    also a.py:3:1\n"
+        "    also b.py:1:1\n"
+        "  a.py:2:1: TEST002 other\n\n"
+        "Changed files:\n  main.py\n  other.py\n\n"
+        "Checked 4 files, changed 2 (1 fix), 4 findings left.\n"
+    )
+
+
+def test_summary_says_whether_any_file_of_the_project_needs_the_shim(folder):
+    folder.write({"a.py": f"{APEX}# amp_shim\n"})
+    assert "the project needs neither apex nor amp-shim." in folder.run("--diff", ".").stderr
+    folder.write({"b.py": "import amp_shim as amp\n"})
+    assert "still needs amp-shim: amp_shim is imported in b.py." in folder.run("a.py").stdout
 
 
 def test_diff_reports_the_lines_on_disk_beside_the_patch(planned):
@@ -215,7 +240,8 @@ def test_ctrl_c_during_analysis_writes_nothing(folder, monkeypatch):
 
     monkeypatch.setattr(engine, "migrate", interrupted)
     folder.write({"a.py": "old()\n"})
-    assert folder.run(".").exit_code == 130
+    result = folder.run(".")
+    assert (result.exit_code, result.stderr) == (130, "Interrupted. No file was changed.\n")
     assert folder.read("a.py") == "old()\n"
 
 

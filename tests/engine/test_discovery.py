@@ -1,11 +1,8 @@
 """Which files are looked at, and with which settings."""
 
 import os
-import random
-from pathlib import Path
 
 import pytest
-from pathspec import GitIgnoreSpec
 
 from codemods.engine import discovery
 from codemods.files import walk
@@ -31,21 +28,53 @@ def test_folders_honour_ignore_files_as_git_does(folder):
     assert folder.flagged("src") == [name for name in expected if name.startswith("src/")]
 
 
-def test_passing_over_patterns_changes_no_verdict():
-    rng = random.Random(0)
-    words = ["a", "b", "ab", ".py", "-", "é"]
-    marks = ["*", "?", "/", "/", "**/", "/**", "[ab]", "[!a]", "[]a]", "\\a", "\\*", "\\#", " "]
-    verdicts = []
-    for _ in range(300):
-        drawn = ("".join(rng.choices(words + marks, k=rng.randint(1, 3))) for _ in range(6))
-        lines = [rng.choice(["", "", "!"]) + line for line in drawn if line.strip("/ ")]
-        patterns, whole = walk.Patterns(Path("top"), lines), GitIgnoreSpec.from_lines(lines)
-        for _ in range(10):
-            parts = ("".join(rng.choices([*words, "*", "#"], k=rng.randint(1, 2))) for _ in "abc")
-            name = os.path.join(*list(parts)[: rng.randint(1, 3)], *rng.choice([[], [""]]))
-            verdicts.append(patterns.verdict(os.path.join("top", name)))
-            assert verdicts[-1] == whole.check_file(name).include, (lines, name)
-    assert set(verdicts) == {True, False, None}
+@pytest.mark.parametrize("patterns", ["runs/**/\n", "old/\n!/runs\n", "*\n!*/\n!/runs/*.py\n"])
+def test_folders_within_folders_are_ignored_as_by_git(folder, patterns):
+    folder.git("init")
+    folder.write({"runs/a.py": OLD, "runs/old/a.py": OLD, ".gitignore": patterns})
+    assert folder.flagged(".") == folder.flagged("runs") == ["runs/a.py"]
+
+
+def test_a_tracked_file_is_never_ignored(folder):
+    folder.git("init")
+    folder.write({"lib/tracked.py": OLD, "lib/new.py": OLD, "gen/x.py": OLD, "out/a.py": OLD})
+    folder.write({".gitignore": "lib/\nx.py\nout/\n"})
+    folder.git("add", "--force", "lib/tracked.py")
+    assert folder.flagged(".") == folder.flagged("lib", "gen") == ["lib/tracked.py"]
+    assert folder.flagged("out") == ["out/a.py"]
+
+
+def test_a_repository_within_another_has_its_own_ignore_files(folder):
+    folder.git("init")
+    folder.git("init", "inner")
+    folder.write({".gitignore": "a.py", "inner/.gitignore": "b.py"})
+    folder.write({"inner/a.py": OLD, "inner/b.py": OLD})
+    assert folder.flagged(".") == ["inner/a.py"]
+
+
+def test_git_starts_no_program_that_the_repository_names(folder):
+    folder.git("init")
+    folder.write({"a.py": OLD})
+    folder.git("add", "a.py")
+    folder.git("config", "core.fsmonitor", "touch ran #")
+    assert folder.flagged(".") == ["a.py"]
+    assert not os.path.exists("ran")
+
+
+def test_without_git_the_ignore_files_are_read(folder, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    folder.write(dict.fromkeys(["a.py", "b.py", "build/a.py", "src/b.py"], OLD))
+    folder.write({".gitignore": "b.py\nbuild/\n", "src/.gitignore": "!b.py"})
+    assert folder.flagged(".") == ["a.py", "src/b.py"]
+
+
+@pytest.mark.parametrize(("name", "spared"), [("apex", True), ("my-project", False)])
+def test_the_whole_repository_of_apex_is_left_alone(folder, name, spared):
+    folder.write({"vendor/apex/amp/a.py": OLD, "vendor/examples/main.py": OLD})
+    folder.write({"vendor/setup.py": f"setup(name='{name}')"})
+    for path in (".", "vendor/examples/main.py"):
+        assert folder.flagged(path) == ([] if spared else ["vendor/examples/main.py"])
+        assert ("copy of apex: vendor\n" in folder.run("check", path).stderr) == spared
 
 
 def test_environments_and_copies_of_apex_are_skipped(folder):
@@ -63,11 +92,27 @@ def test_a_named_path_is_checked_although_ignored_and_sees_its_neighbours(folder
     assert [path.name for path in project.paths] == ["a.py", "b.py"]
 
 
-@pytest.mark.parametrize("pattern", ["vendor", "vendor/", "./lib/vendor", "lib/**/b.py", "x,b.py"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "vendor",
+        "vendor/",
+        "./lib/vendor",
+        "lib/**/b.py",
+        "x,b.py",
+        "lib\\vendor",
+        ".\\lib\\vendor\\*",
+        "build/ vendor/",
+        "lib//vendor/.",
+        "{}/lib/v*",
+        "../work/lib/*",
+    ],
+)
 @pytest.mark.parametrize("paths", [["."], ["a.py", "lib/vendor/b.py"]])
 @pytest.mark.parametrize("place", ["option", "setup.cfg"])
 def test_excludes_hold_for_folders_and_named_files(folder, pattern, paths, place):
     folder.write({"a.py": OLD, "lib/vendor/b.py": OLD})
+    pattern = pattern.format(folder.path)
     if place == "option":
         paths = ["--exclude", pattern, *paths]
     else:
@@ -118,6 +163,10 @@ def test_a_folder_that_cannot_be_listed_is_an_error(folder, monkeypatch):
         {"pyproject.toml": '[tool.amp-migrate]\nselect = ["TEST"]\nignore = ["TEST001"]\n'},
         {"setup.cfg": "\ufeff[DEFAULT]\nx = 1\n[amp-migrate]\nignore =\n  TEST001 # why\n APEX\n"},
         {"setup.cfg": "[amp-migrate]\rselect = TEST002\r".encode("utf-16")},
+        {
+            "pyproject.toml": "[tool.poetry.dependencies.amp-shim]\nversion = '*'\nextras = []",
+            "setup.cfg": "[amp-migrate]\nselect = TEST002\n",
+        },
         {"pyproject.toml": "[broken", "setup.cfg": "[amp-migrate]\nselect = TEST002\n"},
         {
             "pyproject.toml": '[tool.amp-migrate]\nselect = "TEST002"\n',
@@ -162,7 +211,13 @@ def test_the_nearest_settings_hold_but_every_exclude(folder):
         ("pyproject.toml", "[tool.amp-migrate]\nselect = [1]", "select: expected a string"),
         ("pyproject.toml", "[tool.amp-migrate]\nselect = ]", "line 2"),
         ("pyproject.toml", "[tool]\namp-migrate = 1", "must be a table"),
-        ("pyproject.toml", "[tool.amp_migrate]", "did you mean 'amp-migrate'"),
+        ("pyproject.toml", "[tool.amp_migrate]", "did you mean 'tool.amp-migrate'"),
+        ("pyproject.toml", "[amp-migrate]\nexclude = []", "did you mean 'tool.amp-migrate'"),
+        ("pyproject.toml", "[tools.amp-migrate]\nexclude = []", "'tools.amp-migrate'"),
+        ("pyproject.toml", "[tool.amp-shim]\nexclude = []", "did you mean 'tool.amp-migrate'"),
+        ("pyproject.toml", "[tool.amp-migrate]\nexclude = ['^vendor/']", "as in .gitignore"),
+        ("pyproject.toml", '[tool.amp-migrate]\nexclude = ["lib\\test"]', "control character"),
+        ("setup.cfg", "[AMP-Migrate]\nexclude = a.py", "did you mean 'amp-migrate'"),
         ("setup.cfg", '[amp-migrate]\nexclude = ["a.py"]', "take no quotes"),
         ("setup.cfg", "[tool:amp-migrate]", "did you mean 'amp-migrate'"),
         ("setup.cfg", "[amp-migrate]\nto = shim\nto = shim", "already exists"),

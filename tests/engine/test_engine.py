@@ -17,7 +17,7 @@ from codemods.files.source import Source
 from codemods.findings import Finding, Fix, Options, Place
 from codemods.program.project import Project
 from codemods.rules import Rule
-from tests.tool.rules import PAIR, RULES, calls, plan_with
+from tests.toy_rules import PAIR, RULES, calls, plan_with
 
 
 def migrate(folder, files, *extra, **options):
@@ -202,7 +202,7 @@ def test_workers_give_the_same_output(folder, monkeypatch, method):
     folder.write(many_files())
     alone, together = (folder.run("--diff", "--jobs", jobs, ".") for jobs in (1, 2))
     assert len(pools) == 1
-    assert "0/3.py:1:1: TEST002" in together.stderr
+    assert "also 0/3.py:1:1" in together.stderr
     assert (together.stdout, together.stderr) == (alone.stdout, alone.stderr)
 
 

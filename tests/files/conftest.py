@@ -1,0 +1,1 @@
+from tests.command import folder  # noqa: F401
