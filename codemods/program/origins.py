@@ -333,7 +333,7 @@ class Origins:
         match container:
             case ast.Tuple(elts) | ast.List(elts) | ast.Set(elts):
                 starred = [e.value for e in elts if isinstance(e, ast.Starred)]
-                if isinstance(container, ast.Tuple) and isinstance(key, int) and not starred:
+                if isinstance(key, int) and not starred and self._keeps_order(container):
                     return self._each(elts[key : key + 1])
                 plain = self._each(e for e in elts if not isinstance(e, ast.Starred))
                 return [*plain, *(origin for value in starred for origin in self.items(value))]
@@ -363,6 +363,12 @@ class Origins:
             case ast.Constant() | Item():
                 return [container]
         return [container] if isinstance(container, str) else [Item(container)]
+
+    def _keeps_order(self, display: ast.expr) -> bool:
+        """Whether nothing can rearrange it: a tuple, or a list that ``initialize`` hands back."""
+        call = self.program.call_around(display)
+        is_handed_back = call is not None and is_initialize(self.program.qualified(call.func))
+        return isinstance(display, ast.Tuple) or is_handed_back
 
     def _item_of_result(self, call: ast.Call, key: object) -> Iterable[Origin]:
         name = self.program.qualified(call.func)

@@ -16,7 +16,7 @@ from codemods.program.program import closure
 from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver
 from codemods.torch_api import precision
 from codemods.training.analysis import Training
-from codemods.training.gradient_state import SCALED, Conflict
+from codemods.training.gradient_state import SCALED, Conflict, Grads
 from codemods.training.loop import LEVELS, Setup
 from codemods.training.models import Callee
 from codemods.training.obstacle import Obstacle
@@ -61,8 +61,10 @@ def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[as
     calls, effects = training.calls, training.effects
     for read, states in plan.walk.reads.items():
         below = (node for code in calls.below([read]) for node in calls.body(code))
-        for node in (read, *below) if states & SCALED else ():
-            if not (effects.uses_gradients(node) or effects.is_given_parameters(node)):
+        is_over = states & SCALED == {Grads.LEFTOVER}
+        for node in (read, *below):
+            is_unknown = not is_over and effects.is_given_parameters(node)
+            if not (is_unknown or effects.uses_gradients(node)):
                 continue
             given = [node.value] if isinstance(node, ast.Attribute) else []
             given += arguments(node)[:1] if isinstance(node, ast.Call) else []
