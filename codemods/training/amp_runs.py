@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from codemods.program.calls import Calls
 from codemods.program.conditions import Conditions, Facts, conjuncts, guards
@@ -24,6 +25,7 @@ class AmpRuns:
     ) -> None:
         self.program, self.setups, self.answers = program, setups, answers
         self.calls, self.conditions = program.cached(Calls), program.cached(Conditions)
+        self.truth, self.is_off = cache(self._truth), cache(self._is_off)
         self.is_added = any(setup.is_added for setup in setups)
         self.facts = {setup.call: self._facts_at(setup) for setup in setups}
         self._shared = self._common(list(self.facts))
@@ -35,11 +37,11 @@ class AmpRuns:
             if all(files[call] == {module} for call in own):
                 self._own[module] = self._common(own)
 
-    def truth(self, test: ast.expr) -> bool | None:
+    def _truth(self, test: ast.expr) -> bool | None:
         facts = self._own.get(self.program.module(test), self._shared)
         return self.conditions.truth(test, facts, self.answers)
 
-    def is_off(self, node: ast.AST) -> bool:
+    def _is_off(self, node: ast.AST) -> bool:
         """Whether a node only runs without mixed precision."""
         return any(self.truth(test) == (not holds) for test, holds in guards(self.program, node))
 
