@@ -1,4 +1,4 @@
-"""The value of a number that the code spells out."""
+"""The values that the code spells out: numbers, and the options of its command line."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from codemods.program.calls import Calls
 from codemods.program.program import Program
+from codemods.program.syntax import is_constant
 
 _OPERATORS: dict[type[ast.operator], Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -41,3 +42,11 @@ def number(program: Program, node: ast.AST, depth: int = 0) -> float | None:
             sources = program.cached(Calls).sources(node)
             return inner(sources[0]) if len(sources) == 1 and sources != [node] else None
     return None
+
+
+def declared_options(program: Program, name: str) -> list[ast.Call]:
+    """The calls of ``add_argument`` that give the parsed arguments an attribute of this name."""
+    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
+    modules = dict.fromkeys(module for word in spellings for module in program.mentioning(word))
+    calls = (program.call_of(node) for module in modules for node in module.named("add_argument"))
+    return [call for call in calls if call and any(is_constant(a, *spellings) for a in call.args)]

@@ -52,11 +52,16 @@ HARMLESS_METHODS = (
     (OPTIMIZER_METHODS | MODULE_METHODS | precision.RESHAPES | precision.NEVER_HALF)
     | precision.LOWERED
     | frozenset(
-        """abs add_ append astype clamp clamp_ copy_ div div_ endswith exp extend fill_ format get
-        get_last_lr items join log_softmax lower masked_fill masked_fill_ max mean min mul mul_
-        new_full new_ones new_tensor new_zeros pop pow round scatter_ set_epoch sigmoid sign softmax
-        sort sqrt startswith strip sum topk type type_as values zero_""".split()
+        """abs add_ addcdiv_ addcmul_ append argwhere astype atan bincount ceil clamp clamp_
+        clamp_max clamp_min copy_ cos div div_ expand_dims extend fill_ floor fmod get get_last_lr
+        index_add_ index_copy_ index_fill_ items kthvalue logsumexp masked_fill masked_fill_ max
+        mean median min mul mul_ neg nelement new new_empty new_full new_ones new_tensor new_zeros
+        pop relu repeat_interleave roll round scatter scatter_ scatter_add_ set_epoch sigmoid sign
+        sin sort sqrt square std sub sub_ tanh topk tril triu type type_as unique values var
+        zero_""".split()
     )
+    | (precision.FLOAT_ON_CUDA - {"log", "normalize"})
+    | frozenset(name for name in dir(str) if name not in ("decode", "encode", "translate"))
 ) - {"apply"}
 
 

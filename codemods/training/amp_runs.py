@@ -8,9 +8,11 @@ from functools import cache
 
 from codemods.program.calls import Calls
 from codemods.program.conditions import Conditions, Facts, conjuncts, guards
+from codemods.program.constants import declared_options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.program.syntax import position
+from codemods.program.scopes import Function
+from codemods.program.syntax import is_store, parts, position
 from codemods.training.loop import Setup
 
 
@@ -63,12 +65,43 @@ class AmpRuns:
         return self.conditions.facts(tests)
 
     def _is_steady(self, test: ast.expr, call: ast.AST) -> bool:
-        """Whether nothing assigns to a part of the test once training is under way."""
-        program = self.program
-        return not any(
-            program.loops(store)
-            or (
-                program.routine(store) is program.routine(call) and position(store) > position(call)
-            )
-            for store in self.conditions.stores(test)
+        """Whether nothing assigns to a part of the test once ``call`` has run."""
+        return not any(self._is_late(store, call) for store in self.conditions.stores(test))
+
+    def _is_late(self, store: ast.AST, call: ast.AST) -> bool:
+        program, routine = self.program, self.program.routine(store)
+        if isinstance(store, ast.arg | ast.alias):
+            return False
+        if routine is program.routine(call):
+            return bool(program.loops(store)) or position(store) > position(call)
+        if program.loops(store) or isinstance(program.parent(store), ast.AugAssign):
+            return True
+        setting_up = self.calls.above([call])
+        if routine in setting_up or getattr(routine, "name", "") == "__init__":
+            return False
+        callers = (f for f in self.calls.above([store]) if isinstance(f, Function))
+        return any(
+            program.loops(site)
+            for f in callers
+            if f not in setting_up
+            for site in self.calls.callers(f)
         )
+
+    def is_option(self, test: ast.expr) -> bool:
+        """Whether it reads only values that are seen to be set once, before training."""
+        program = self.program
+        for node in parts(test):
+            if isinstance(node, ast.Call | ast.Subscript):
+                return False
+            if isinstance(node, ast.Name) and not program.instance_of(node):
+                made = self.calls.sources(node)
+                if any(isinstance(source, ast.arg) or program.loops(source) for source in made):
+                    return False
+            is_last = not isinstance(program.parent(node), ast.Attribute)
+            if isinstance(node, ast.Attribute) and is_last and not self._is_declared(node.attr):
+                return False  # A library may change it.
+        return all(self._is_steady(test, setup.call) for setup in self.setups)
+
+    def _is_declared(self, name: str) -> bool:
+        is_stored = any(map(is_store, self.program.attributes(name)))
+        return is_stored or bool(declared_options(self.program, name))

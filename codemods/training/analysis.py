@@ -10,6 +10,7 @@ from codemods.program.program import Program
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.casts import Casts
 from codemods.training.effects import Effects
+from codemods.training.iterations import Iterations
 from codemods.training.loop import Backward, Setup
 from codemods.training.models import Models
 from codemods.training.operations import Operations
@@ -32,7 +33,9 @@ class Training:
         self.calls = self.runs.calls
         self.models = Models(self.calls, setups)
         self.optimizers = find_optimizers(backwards, self.runs)
-        self.effects = Effects(self.models, self.optimizers)
+        steps = [step for optimizer in self.optimizers for step in optimizer.steps]
+        iterations = Iterations(self.calls, [backward.call for backward in backwards], steps)
+        self.effects = Effects(self.models, self.optimizers, iterations)
         self.ops = Operations(self.effects)
 
     @cached_property

@@ -46,7 +46,8 @@ class Casts:
         self.backwards, self.training_only = backwards, runs.is_added
         steps = [step for optimizer in ops.effects.optimizers for step in optimizer.steps]
         self.events = {*(s.call for s in runs.setups), *(b.call for b in backwards), *steps}
-        self._training = self.calls.above(backward.call for backward in backwards)
+        self.iterations = ops.effects.iterations
+        self.is_in_iteration = self.iterations.contains
         self.drivers = dict.fromkeys(self.calls.above(sorted(self.events, key=position)))
         self.live = dict.fromkeys(live_functions(self.program, self.drivers))
         halved = halved_by_hand(ops)
@@ -154,7 +155,7 @@ class Casts:
         }
         for statement, nodes in self._candidates.items():
             is_training = self.is_in_iteration(statement)
-            if self.training_only and not (is_training and self._precedes_backward(statement)):
+            if self.training_only and not self.iterations.precedes_backward(statement):
                 continue
             test = self.ops.may_lower if is_training or self.half_inputs else self.ops.runs_module
             if reasons := [node for node in nodes if self.calls.find(node, test)]:
@@ -178,29 +179,6 @@ class Casts:
             ("apex.amp.", "amp_shim.")
         )
         return not (is_ours or self.runs.is_off(node) or self.calls.find(node, self._is_event))
-
-    def is_in_iteration(self, statement: ast.stmt) -> bool:
-        routine = self.program.routine(statement)
-        if routine not in self._training:
-            return False
-        return bool(self.program.loops(statement)) or not all(
-            map(self.program.loops, self._ways_to_backward(routine))
-        )
-
-    def _precedes_backward(self, statement: ast.stmt) -> bool:
-        ways = self._ways_to_backward(self.program.routine(statement))
-        return any(
-            position(statement) <= position(way)
-            and set(self.program.loops(way)[:1]) <= set(self.program.loops(statement))
-            for way in ways
-        )
-
-    def _ways_to_backward(self, routine: Routine) -> Iterator[ast.expr]:
-        for node in self.calls.body(routine):
-            is_own = any(node is backward.call for backward in self.backwards)
-            targets = self.calls.targets(node) if isinstance(node, ast.Call) else ()
-            if is_own or any(function in self._training for function in targets):
-                yield node
 
     def _mark_consumers(self) -> None:
         program = self.program
@@ -259,7 +237,8 @@ class Casts:
         return (
             caller
             for caller in self.calls.above(routine.body[:1])
-            if isinstance(caller, Function)
+            if caller in self.live
+            and isinstance(caller, Function)
             and (self.calls.escapes(caller) or not self.calls.callers(caller))
         )
 

@@ -21,6 +21,7 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.torch_api import libraries
+from codemods.training.iterations import Iterations
 from codemods.training.loop import Optimizer
 from codemods.training.models import Callee, Models
 from codemods.training.parameters import parameters_of
@@ -29,8 +30,10 @@ NO_GRAD = ("no_grad", "inference_mode")
 
 
 class Effects:
-    def __init__(self, models: Models, optimizers: Collection[Optimizer]) -> None:
-        self.models, self.optimizers = models, optimizers
+    def __init__(
+        self, models: Models, optimizers: Collection[Optimizer], iterations: Iterations
+    ) -> None:
+        self.models, self.optimizers, self.iterations = models, optimizers, iterations
         self.calls, self.program, self.origins = models.calls, models.program, models.origins
         self.is_unknown = cache(self._is_unknown)
         self._holds = cache(self._find_holder)
@@ -81,6 +84,20 @@ class Effects:
             return False  # A library's forward pass is taken to leave gradients alone.
         is_step = any(call in optimizer.steps for optimizer in self.optimizers)
         return not is_step and any(self._holds(node, surely) for node in _operands(call))
+
+    def may_step(self, call: ast.expr, optimizer: Optimizer) -> bool:
+        """Whether it is an unknown call that is given the optimizer, or an object that was."""
+        if not isinstance(call, ast.Call):
+            return False
+        if call in optimizer.handed:
+            return True
+        if not (optimizer.handed and (self.is_unknown(call) or call in optimizer.steps)):
+            return False
+        owners = filter(None, map(receiver, optimizer.handed))
+        keepers = {*optimizer.handed, *(o for owner in owners for o in self.origins.of(owner))}
+        made = (origin for node in _operands(call) for origin in self.origins.of(node))
+        reached = closure(made, self.inside)
+        return any((o.node if isinstance(o, Instance) else o) in keepers for o in reached)
 
     # Parameters
 

@@ -8,16 +8,18 @@ walk finds each place at which some path leaves that order.
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from enum import Enum, auto
+from itertools import product
 from typing import TypeAlias
 
-from codemods.program.conditions import branches
+from codemods.program.conditions import Facts, branches, conjuncts, guards
 from codemods.program.syntax import Loop, last_name, receiver
 from codemods.torch_api import libraries
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.effects import Effects
 from codemods.training.loop import Optimizer
+from codemods.training.optimizers import handed_away
 from codemods.training.parameters import holds_only
 from codemods.training.program_walk import ProgramWalk
 
@@ -55,6 +57,8 @@ States: TypeAlias = frozenset[Grads]
 SCALED: States = frozenset({Grads.FRESH, Grads.CARRIED, Grads.LEFTOVER})
 _PENDING = SCALED | {Grads.UNSCALED}
 _CLEAN: States = frozenset({Grads.NONE})
+#: Each one doubles the number of walks.
+_MAX_OPTIONS = 3
 
 
 class GradientWalk(ProgramWalk[Grads]):
@@ -79,7 +83,24 @@ class GradientWalk(ProgramWalk[Grads]):
         self.at_step: dict[ast.Call, States] = {}
         #: Where what the last iterations of a loop added up is thrown away.
         self.dropped_leftovers: list[ast.expr] = []
-        self._walk_program()
+        for options in self._choices():
+            self._options = options
+            self._results.clear()
+            self._walk_program()
+
+    def _choices(self) -> Iterator[Facts]:
+        """Every way in which the tests that are fixed for a run may come out.
+
+        No run takes one arm of ``if args.accumulation > 1`` and later the other.
+        """
+        runs, iterations = self.runs, self.effects.iterations
+        clears = filter(None, map(self.program.call_of, self.program.attributes("zero_grad")))
+        events = [*self._own, *self.optimizer.steps, *filter(iterations.contains, clears)]
+        tests = (t for e in events for g in guards(self.program, e) for t in conjuncts(*g))
+        fixed = (test for test in tests if runs.truth(test[0]) is None and runs.is_option(test[0]))
+        keys = list(runs.conditions.facts(fixed))[:_MAX_OPTIONS]
+        for values in product((True, False), repeat=len(keys)):
+            yield dict(zip(keys, values, strict=True))
 
     def _walk_program(self) -> None:
         for routine in self.routines:
@@ -99,7 +120,8 @@ class GradientWalk(ProgramWalk[Grads]):
                     states |= _changed(after, {Grads.FRESH}, Grads.CARRIED)
 
     def assume(self, test: ast.expr, holds: bool, state: States) -> States | None:
-        return None if self.runs.truth(test) == (not holds) else state
+        answers = self.runs.truth(test), self.runs.conditions.truth(test, self._options)
+        return None if (not holds) in answers else state
 
     def next_iteration(self, loop: Loop, state: States) -> States:
         is_outer = self._steps_in(loop)
@@ -128,6 +150,9 @@ class GradientWalk(ProgramWalk[Grads]):
             return _changed(states, {Grads.UNSET, Grads.STEPPED, *SCALED}, Grads.NONE)
         if states == {Grads.UNSET} or self.runs.is_off(node):
             return states
+        if states & _PENDING and (call := self.calls.find(node, self._may_step)):
+            assert isinstance(call, ast.Call)
+            raise handed_away(call)
         if isinstance(node, ast.Call) and node in self._own:
             return self._backward(node, states)
         if isinstance(node, ast.Call) and node in self.optimizer.steps:
@@ -158,6 +183,10 @@ class GradientWalk(ProgramWalk[Grads]):
         self.jump(ast.Raise, _changed(states, SCALED, Grads.UNSCALED))
         return _changed(states, {*_PENDING, Grads.OTHER}, Grads.STEPPED)
 
+    def _may_step(self, node: ast.expr) -> bool:
+        """A step by unknown code does no harm while no scaled gradients are waiting."""
+        return self.effects.may_step(node, self.optimizer) and not self.runs.is_off(node)
+
     def _may_read(self, node: ast.expr) -> bool:
         find, effects = self.calls.find, self.effects
         if isinstance(node, ast.Yield | ast.YieldFrom):
@@ -170,11 +199,8 @@ class GradientWalk(ProgramWalk[Grads]):
             return True
         if states & _PENDING:
             return False  # What follows also counts as a read, which needs them unscaled first.
-        is_repeated = self.program.loops(node) or self.program.routine(node) not in (
-            self.calls.above(self._setups)
-        )
         return bool(find(node, self.effects.sets_gradients)) or (
-            bool(is_repeated) and bool(find(node, self._may_run_backward))
+            self.effects.iterations.contains(node) and bool(find(node, self._may_run_backward))
         )
 
     def _is_plain_backward(self, node: ast.expr) -> bool:

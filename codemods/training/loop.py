@@ -49,6 +49,8 @@ class Backward:
     is_delayed: bool = False
     #: The plain ``loss.backward()`` in the other arm of the ``if`` around it.
     plain: ast.Call | None = None
+    #: The variable for the scaled loss, if other code reads it.
+    scaled: str | None = None
 
 
 @dataclass(eq=False)
@@ -63,6 +65,8 @@ class Optimizer:
     steps: list[ast.Call]
     #: Whether it stands for several optimizers.
     is_plural: bool
+    #: The calls of unknown code that are given it.
+    handed: list[ast.Call]
     backwards: list[Backward] = field(default_factory=list)
 
     @property

@@ -41,11 +41,18 @@ def find_optimizers(backwards: Sequence[Backward], runs: AmpRuns) -> list[Optimi
     for optimizer in found:
         optimizer.steps.sort(key=position)
         if not (optimizer.backwards and optimizer.steps):
+            for call in optimizer.handed[-1:]:
+                raise handed_away(call)
             missing = "`step()`" if optimizer.backwards else "scaled backward pass"
             raise Obstacle(
                 next(iter(optimizer.given)), f"no {missing} was found for this optimizer"
             )
     return found
+
+
+def handed_away(call: ast.Call) -> Obstacle:
+    reason = f"`{ast.unparse(call.func)}` has the optimizer, and may step it out of sight"
+    return Obstacle(call, reason)
 
 
 def _merge(optimizers: list[Optimizer], linked: list[Optimizer], runs: AmpRuns) -> Optimizer:
@@ -57,6 +64,7 @@ def _merge(optimizers: list[Optimizer], linked: list[Optimizer], runs: AmpRuns) 
         first.lists |= other.lists
         first.steps += [step for step in other.steps if step not in first.steps]
         first.backwards += other.backwards
+        first.handed += other.handed
         first.is_plural |= other.is_plural
     spellings = {(runs.program.routine(node), ast.unparse(node)) for node in first.given}
     first.is_plural |= len({routine for routine, _ in spellings}) < len(spellings)
@@ -87,13 +95,16 @@ class _OptimizerFlow:
             if isinstance(source, ast.Attribute | ast.Subscript):
                 flow.add_place(source)
         self._add_earlier_names(node)
+        self.handed: list[ast.Call] = []
         for holder in flow.exits:
             if not runs.is_off(holder):
                 self._check_exit(holder)
         steps = [step for holder in flow.holders for step in self._steps(holder)]
         is_plural = bool(members) or self._is_plural(sources)
         holders = flow.holders.keys() - flow.doubtful
-        self.optimizer = Optimizer({node: setup}, holders, flow.containers, steps, is_plural)
+        self.optimizer = Optimizer(
+            {node: setup}, holders, flow.containers, steps, is_plural, self.handed
+        )
 
     def _is_list(self, node: ast.expr) -> bool:
         return any(isinstance(o, ast.List | ast.ListComp) for o in self.calls.origins.of(node))
@@ -130,15 +141,14 @@ class _OptimizerFlow:
         )
 
     def _check_exit(self, node: ast.expr) -> None:
-        """It goes where we cannot follow, which is fine if nothing there would step it."""
+        """It goes where we cannot follow, so code that we cannot read may step it."""
         program = self.program
         call = program.call_around(node)
         if call is None:
             if not self._is_spent(program.routine(node)):
                 raise Obstacle(node, "the optimizer leaves the code that can be traced here")
         elif not self._only_keeps(call):
-            reason = f"the optimizer is handed to `{ast.unparse(call.func)}`, which may step it"
-            raise Obstacle(node, reason, _STEP_IT_YOURSELF)
+            self.handed.append(call)
 
     def _only_keeps(self, call: ast.Call) -> bool:
         program, name = self.program, last_name(call)

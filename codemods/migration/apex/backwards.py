@@ -35,14 +35,17 @@ def read_backward(call: ast.Call, program: Program) -> Backward:
         raise Obstacle(call, "an argument of `scale_loss` comes from a call", "use a variable")
     if any(member_of_amp(program.qualified(node)) is not None for node in parts(named["loss"])):
         raise Obstacle(call, "the loss itself uses amp", "compute it in a statement of its own")
+    backward, scaled = _backward_call(statement)
+    is_read = _is_read_elsewhere(scaled, program)
     return Backward(
         statement,
         named["loss"],
         items(named["optimizers"]),
-        _backward_call(statement, program),
+        backward,
         loss_id=named.get("loss_id"),
         is_delayed=_is_set(named.get("delay_unscale")),
-        plain=_plain_backward(statement, named["loss"], program),
+        plain=None if is_read else _plain_backward(statement, named["loss"], program),
+        scaled=scaled.id if is_read else None,
     )
 
 
@@ -50,25 +53,25 @@ def _is_set(flag: ast.expr | None) -> bool:
     return flag is not None and not is_constant(flag, False)
 
 
-def _backward_call(statement: ast.With, program: Program) -> ast.Call:
+def _backward_call(statement: ast.With) -> tuple[ast.Call, ast.Name]:
     match statement.items[0].optional_vars, statement.body:
         case ast.Name() as target, [
             ast.Expr(ast.Call(ast.Attribute(ast.Name() as scaled, "backward")) as call)
         ] if scaled.id == target.id:
-            _check_confined(target, program)
-            return call
+            return call, target
     raise Obstacle(
         statement.body[-1],
         "the `scale_loss` block does more than call `backward`, on gradients that are scaled",
     )
 
 
-def _check_confined(scaled: ast.Name, program: Program) -> None:
+def _is_read_elsewhere(scaled: ast.Name, program: Program) -> bool:
     for use in program.references(scaled):
         blocks = (outer for outer in program.ancestors(use) if isinstance(outer, ast.With))
         targets = (item.optional_vars for block in blocks for item in block.items)
         if scaled.id not in map(last_name, targets):
-            raise Obstacle(use, "the scaled loss is used outside its block", "use the loss itself")
+            return True
+    return False
 
 
 def _plain_backward(statement: ast.With, loss: ast.expr, program: Program) -> ast.Call | None:

@@ -54,10 +54,12 @@ def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelli
     levels.check_master_weights(training)
     _check_order(training)
 
-    is_cast = [setup for setup in setups if setup.casts_model]
-    casts_forward = bool(is_cast) and levels.needs_float32_outputs(training)
-    if casts_forward:
+    is_cast = any(setup.casts_model for setup in setups)
+    outside = levels.needs_float32_outputs(training) if is_cast else None
+    casts_forward = outside is not None
+    if outside:
         levels.check_models_can_cast_themselves(training)
+        patch.note(outside, "at O2 this ran in float32, so at O2 only the model is under autocast")
     emptied = [
         program.statement(setup.call)
         for setup in setups

@@ -17,6 +17,7 @@ from codemods.program.syntax import arguments, expressions, flatten, last_name, 
 from codemods.torch_api import precision
 from codemods.training.analysis import Training
 from codemods.training.gradient_state import SCALED, Conflict, Grads
+from codemods.training.half_values import HalfValues
 from codemods.training.loop import LEVELS, Setup
 from codemods.training.models import Callee
 from codemods.training.obstacle import Obstacle
@@ -109,8 +110,8 @@ def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
             yield from (node for node in found if node and not training.runs.is_off(statement))
 
 
-def needs_float32_outputs(training: Training) -> bool:
-    """Whether the code around the models would compute something else under autocast."""
+def needs_float32_outputs(training: Training) -> ast.expr | None:
+    """The code around the models, if any, that would compute something else under autocast."""
     casts, ops, calls = training.casts, training.ops, training.calls
 
     def called(node: ast.expr) -> Iterator[ast.expr]:
@@ -119,15 +120,13 @@ def needs_float32_outputs(training: Training) -> bool:
 
     outside = closure((node for s in casts.marks for node in casts.cast_parts(s)), called)
     outside = [node for node in outside if not training.runs.is_off(node)]
-    if any(
-        (ops.may_lower(node) and not ops.runs_model(node))
-        or ops.name(node) in precision.LOWERED_BY_AUTOCAST
-        for node in outside
-    ):
-        return True
+    for node in outside:
+        is_lowered = ops.may_lower(node) and not ops.runs_model(node)
+        if is_lowered or ops.name(node) in precision.LOWERED_BY_AUTOCAST:
+            return node
     inside = {node for code in casts.forwards for node in calls.body(code)} - set(outside)
     uses = ((node, use) for node, use in casts.half.uses() if use not in inside)
-    return any(_is_worse_in_half(node, use, training) for node, use in uses)
+    return next((use for node, use in uses if _is_worse_in_half(node, use, training)), None)
 
 
 def _is_worse_in_half(node: ast.expr, use: ast.expr, training: Training) -> bool:
@@ -152,9 +151,12 @@ def _is_worse_in_half(node: ast.expr, use: ast.expr, training: Training) -> bool
 def check_models_can_cast_themselves(training: Training) -> None:
     """``autocast_forward`` only reaches ``forward``, and its class cannot be pickled."""
     program, casts = training.program, training.casts
-    for node in casts.half_inputs:
-        reason = "this float16 tensor relies on the float16 weights of O2, outside the model's call"
-        raise Obstacle(node, reason)
+    for node, use in HalfValues(training.ops, casts.half_inputs).uses():
+        if (
+            training.models.callee(use) is Callee.PART
+            and program.routine(use) not in casts.forwards
+        ):
+            raise Obstacle(node, "at O2 this float16 tensor met float16 weights outside `forward`")
     for node in training.models.given:
         if any(isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(node)):
             raise Obstacle(node, "at O2 each of these models is cast", "write the list out")

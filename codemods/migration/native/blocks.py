@@ -128,20 +128,13 @@ class Blocks:
             )
 
     def _wire_flag(self, regions: Sequence[Region]) -> tuple[Wiring, list[Creation]]:
-        training, calls = self.training, self.training.calls
+        training = self.training
         if not self._flag_name:
             wishes = ["use_amp", "use_autocast", "autocast_enabled"]
             self._flag_name = self.patch.shared_name(wishes, list(self.casts.drivers))
         terms = {setup: self._terms(setup) for setup in training.setups}
         variable = Variable(self._flag_name, terms, training.models.flow.holders)
         wiring = Wiring(variable, [region.first for region in regions], training.runs)
-        for home, starts in wiring.homes.items():
-            # A variable of the caller would miss what the setup in a callee did.
-            for outer in calls.above(start.statement for start in starts):
-                is_shared = {home, outer} <= wiring.on_self
-                if outer is not home and outer in wiring.homes and not is_shared:
-                    reason = "a second `initialize` decides whether this runs in float16"
-                    raise Obstacle(regions[-1].first, reason)
         return wiring, sorted(creations(wiring, self.emptied), key=lambda made: made.after)
 
     def _terms(self, setup: Setup) -> tuple[Term, ...]:

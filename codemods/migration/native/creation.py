@@ -50,7 +50,7 @@ def creations(wiring: Wiring, emptied: Collection[ast.stmt]) -> Iterator[Creatio
             else:
                 yield from _in_place(wiring, starts, users, target)
                 lacking.append(cls)
-        elif users or routine in wiring.users:
+        elif wiring.users.get(routine):
             yield from _variable(wiring, starts, users, emptied)
     for cls in dict.fromkeys(lacking):
         if set(program.lineage(cls)[1:]).isdisjoint(lacking):

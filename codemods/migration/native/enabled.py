@@ -11,6 +11,7 @@ from typing import Literal
 from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.conditions import simplified
+from codemods.program.constants import declared_options
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
 from codemods.training.loop import Setup
@@ -69,13 +70,7 @@ def _is_bool(node: ast.AST, calls: Calls) -> bool:
 def _is_flag(name: str, calls: Calls) -> bool:
     """Whether only argparse sets this attribute, and only ever to a bool."""
     program = calls.program
-    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
-    options = [
-        {keyword.arg: keyword.value for keyword in call.keywords}
-        for module in {*program.mentioning(spellings[0]), *program.mentioning(spellings[1])}
-        for call in map(program.call_of, module.named("add_argument"))
-        if call and any(is_constant(a, *spellings) for a in call.args)
-    ]
+    options = [{k.arg: k.value for k in call.keywords} for call in declared_options(program, name)]
     stores = (a for a in program.attributes(name) if isinstance(a.ctx, ast.Store))
     return (
         bool(options)

@@ -19,7 +19,7 @@ from codemods.training.loop import Backward, Setup
 from codemods.training.obstacle import Obstacle
 from codemods.training.unscaling import Unscaling
 
-#: A static scale has no overflow check, and the others rely on gradients that stay where they are.
+#: These rely on gradients that stay in place from one backward pass to the next.
 _NOT_EAGER = ("no_sync", "gradient_as_bucket_view")
 
 
@@ -52,6 +52,7 @@ class Scaler:
         for conflict, node in self.conflicts[:1]:
             rivals = [f"`{word}`" for word in _NOT_EAGER if self._is_spelled(word)]
             rivals += ["`delay_unscale`" for backward in self.backwards if backward.is_delayed]
+            rivals += ["a later use of the scaled loss" for b in self.backwards if b.scaled]
             rivals += ["a static loss scale" for setup in self.setups if setup.loss_scale]
             if rivals:
                 reason = f"{conflict.value}, which GradScaler cannot combine with {rivals[0]}"
@@ -131,7 +132,11 @@ class Scaler:
         loss = variable or "{0}"
         if not self.conflicts:
             code = Code(f"{scaler}.scale({loss})", () if variable else (backward.loss,))
-            patch.add(Replace(receiver(call) or call, code))
+            if backward.scaled:
+                named = Code(f"{backward.scaled} = {code.template}", code.parts)
+                patch.add(Insert(self.program.statement(call), named))
+            else:
+                patch.add(Replace(receiver(call) or call, code))
             return
         nodes = [backward.loss]
         values = [loss]

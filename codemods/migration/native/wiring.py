@@ -58,7 +58,7 @@ class Wiring:
         self.is_captured = False
         self._given: set[Routine] = set()
         self._injected: list[ast.ClassDef] = []
-        self._needs = needs
+        self._needs, self._is_anchored = needs, bool(variable.anchors)
         self._training = self.above(variable.anchors or needs)
         for setup, terms in variable.terms.items():
             self._settle(Start(self.program.statement(setup.call), terms), [])
@@ -89,6 +89,12 @@ class Wiring:
             start = self._around(start, arms)
         if start not in self.homes[routine]:
             self.homes[routine].append(start)
+        if not self._is_anchored and isinstance(routine, Function) and routine not in self.on_self:
+            # A caller that needs a flag as well works out its own.
+            outer = self.above(node for node in self._needs if routine not in self.above([node]))
+            for call in () if routine in through else self.calls.callers(routine):
+                if not set(outer).isdisjoint(self.above([call])):
+                    self._settle(self._lift(start, routine, call), [*through, routine])
 
     def _around(self, start: Start, arms: Sequence[ast.AST]) -> Start:
         apart = (s for s in arms if not any(self.program.contains(s, n) for n in self._needs))
