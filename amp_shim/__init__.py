@@ -50,6 +50,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from amp_shim import contrib as contrib
     from amp_shim import fp16_utils as fp16_utils
     from amp_shim import normalization as normalization
     from amp_shim import optimizers as optimizers
@@ -61,6 +62,6 @@ else:
         """Load the launcher and the rest of apex only for a script that uses them."""
         if name == "install":
             return importlib.import_module("amp_shim.launcher").install
-        if name in ("fp16_utils", "normalization", "optimizers", "parallel"):
+        if name in ("contrib", "fp16_utils", "normalization", "optimizers", "parallel"):
             return importlib.import_module(f"amp_shim.{name}")
         raise AttributeError(f"module 'amp_shim' has no attribute {name!r}")

@@ -8,6 +8,7 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from amp_shim.optimizers import _early_adam
 from amp_shim.optimizers._base import FusedOptimizer, Group, Work, count_step, refuse_amsgrad
 from amp_shim.optimizers._batch import Batch, batches, widen
 
@@ -21,9 +22,14 @@ class FusedAdam(FusedOptimizer):
 
     Unlike ``torch.optim.AdamW``, weight decay defaults to 0, steps are counted by group, and the
     moments of half parameters are kept in float32.
+
+    Until August 2019 apex's class had another update rule. Only that one took ``max_grad_norm``
+    and ``eps_inside_sqrt``, so either of them selects it. See ``_early_adam``.
     """
 
-    _options = ("adam_w_mode",)
+    _options = ("adam_w_mode", "early_rule", "eps_inside_sqrt")
+    early_rule = False
+    eps_inside_sqrt = False
 
     def __init__(
         self,
@@ -38,6 +44,9 @@ class FusedAdam(FusedOptimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        eps_inside_sqrt: bool | None = None,
     ) -> None:
         refuse_amsgrad("FusedAdam", amsgrad)
         if master_weights:
@@ -60,6 +69,20 @@ class FusedAdam(FusedOptimizer):
         super().__init__(params, defaults)
         self.adam_w_mode = adam_w_mode
         self.set_grad_none = set_grad_none
+        if max_grad_norm is not None or eps_inside_sqrt is not None:
+            self.eps_inside_sqrt = bool(eps_inside_sqrt)
+            self.use_early_rule(max_grad_norm or 0.0)
+
+    def use_early_rule(self, max_grad_norm: float = 0.0) -> None:
+        """Update as apex did until August 2019. A group keeps a ``max_grad_norm`` that it has."""
+        if not self.adam_w_mode:
+            raise ValueError(
+                "adam_w_mode=False does not go with max_grad_norm, eps_inside_sqrt or "
+                "FP16_Optimizer, which belong to an earlier FusedAdam. Leave one of them out."
+            )
+        self.early_rule = True
+        for options in (self.defaults, *self.param_groups):
+            options.setdefault("max_grad_norm", max_grad_norm)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of apex's FusedAdam, or of torch's Adam or AdamW."""
@@ -75,6 +98,9 @@ class FusedAdam(FusedOptimizer):
 
     def _adopt_torch_layout(self, group: Group) -> None:
         group.setdefault("bias_correction", True)
+        if self.early_rule:  # It counts steps by parameter, as torch does.
+            group.setdefault("max_grad_norm", self.defaults["max_grad_norm"])
+            return
         states = [self.state.get(param, {}) for param in group["params"]]
         if steps := [int(state.pop("step")) for state in states if "step" in state]:
             group.setdefault("step", max(steps))
@@ -87,6 +113,9 @@ class FusedAdam(FusedOptimizer):
 
     def _update(self, work: Work) -> None:
         for group, params in work:
+            if self.early_rule:
+                _early_adam.update(group, params, self.state, self.eps_inside_sqrt)
+                continue
             count_step(group)
             for batch in batches(params, self.state):
                 self._update_batch(group, batch)

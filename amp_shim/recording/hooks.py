@@ -28,11 +28,12 @@ def install(settings: dict[str, Any]) -> None:
     recorder = Recorder(settings)
     _wrap(torch.autograd, "backward", recorder.backward)
     _wrap(Optimizer, "__init__", functools.partial(_new_optimizer, recorder))
-    _wrap(FP16_Optimizer, "step", recorder.attempt)
     _wrap(torch.amp.GradScaler, "step", recorder.attempt)
     scales = _Scales(recorder, settings["scale"])
     _wrap(torch.amp.GradScaler, "scale", scales.native)
-    _wrap(FP16_Optimizer, "backward", scales.fp16_optimizer)
+    for wrapper in (FP16_Optimizer, amp_shim.optimizers.FP16_Optimizer):
+        _wrap(wrapper, "step", recorder.attempt)
+        _wrap(wrapper, "backward", scales.fp16_optimizer)
     _wrap(amp, "scale_loss", contextlib.contextmanager(scales.apex))
     amp_shim.scale_loss = amp.scale_loss
     _wrap(torch.serialization, "save", _announce_write)

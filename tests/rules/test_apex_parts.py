@@ -202,7 +202,7 @@ UNCHANGED = {
     """,
     "an option that the shim refuses": """
         from apex.optimizers import FusedAdam  # APEX005
-        FusedAdam(p, max_grad_norm=1.0)
+        FusedAdam(p, master_weights=True)
     """,
     "the project's own apex": {
         "train.py": "from apex import parallel\nparallel.SyncBatchNorm(3)\n",

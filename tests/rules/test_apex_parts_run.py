@@ -70,7 +70,7 @@ def test_the_catalogue_lists_what_the_shim_exports():
     ],
 )
 def test_the_shim_refuses_the_listed_options(package, name, argument):
-    for option in (*catalogue.REFUSED_OPTIONS[name], *catalogue.OLD_OPTIONS.get(name, ())):
+    for option in catalogue.REFUSED_OPTIONS[name]:
         with pytest.raises((NotImplementedError, TypeError), match=option):
             getattr(shim_module(package), name)(argument, **{option: True})
 

@@ -40,7 +40,7 @@ def test_rest_of_apex_loads_on_first_use(name, monkeypatch):
 
 def test_install_loads_on_first_use():
     assert amp_shim.install.__module__ == "amp_shim.launcher"
-    assert not hasattr(amp_shim, "contrib")
+    assert not hasattr(amp_shim, "pyprof")
 
 
 def test_star_import_binds_amp_and_spares_torchs_init():

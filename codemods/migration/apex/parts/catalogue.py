@@ -22,7 +22,8 @@ _NAMES = {
     "fp16_utils.loss_scaler": "DynamicLossScaler LossScaler to_python_float",
     "normalization": "FusedLayerNorm FusedRMSNorm",
     "normalization.fused_layer_norm": "FusedLayerNorm FusedRMSNorm",
-    "optimizers": "FusedAdagrad FusedAdam FusedLAMB FusedNovoGrad FusedSGD",
+    "optimizers": "FP16_Optimizer FusedAdagrad FusedAdam FusedLAMB FusedNovoGrad FusedSGD",
+    "optimizers.fp16_optimizer": "FP16_Optimizer",
     "optimizers.fused_adagrad": "FusedAdagrad",
     "optimizers.fused_adam": "FusedAdam",
     "optimizers.fused_lamb": "FusedLAMB",
@@ -45,8 +46,6 @@ REFUSED_OPTIONS = {
     "DistributedDataParallel": ("allreduce_communicators", "retain_allreduce_buffers"),
     "FusedAdam": ("capturable", "master_weights"),
 }
-#: Options of an early FusedAdam, which is a different class.
-OLD_OPTIONS = {"FusedAdam": ("eps_inside_sqrt", "max_grad_norm")}
 #: `apex` or `amp_C`, for the APEX rules to share. One literal in front keeps the search fast.
 MENTION = r"p[e_](?:(?<=ape)x|(?<=amp_)C)"
 #: The compiled extensions that scripts import, which are top-level modules.
@@ -72,7 +71,6 @@ _ADVICE = {
     "apex.fused_dense": "torch.nn.Linear",
     "apex.mlp": "torch.nn.Sequential",
     "apex.normalization": "torch.nn.LayerNorm or torch.nn.RMSNorm",
-    "apex.optimizers.FP16_Optimizer": "amp_shim.fp16_utils.FP16_Optimizer, whose steps differ",
     "apex.parallel.Reducer": "torch.distributed.all_reduce",
     "apex.pyprof": "torch.profiler",
     "apex.reparameterization": "torch.nn.utils.parametrizations.weight_norm",

@@ -33,9 +33,8 @@ class Use(NamedTuple):
         if self.dotted != "apex" and not catalogue.is_provided(self.dotted):
             return self.dotted
         refused = catalogue.REFUSED_OPTIONS.get(self.name, ())
-        old = catalogue.OLD_OPTIONS.get(self.name, ())
         for item in self.call.keywords if self.call else ():
-            if item.arg in old or (item.arg in refused and not is_false(item.value)):
+            if item.arg in refused and not is_false(item.value):
                 return f"{self.dotted}({item.arg}=...)"
         return None
 
