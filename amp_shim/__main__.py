@@ -5,4 +5,4 @@ import sys
 from amp_shim.launcher.command import main
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -1,53 +1,77 @@
-"""The command line of ``python -m amp_shim``.
+"""The command line of ``amp-shim`` and ``python -m amp_shim``.
 
-It replaces itself with a new interpreter that runs the program. So ``sys.argv``, ``__main__``,
-tracebacks, signals and the exit status are Python's own, and not an imitation.
+It replaces itself with the program. So ``sys.argv``, ``__main__``, tracebacks, signals and the exit
+status are the program's own, and not an imitation.
 """
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 
 from amp_shim.launcher import python_path
 
 USAGE = """\
-usage: python -m amp_shim SCRIPT [ARGS...]
-       python -m amp_shim -m MODULE [ARGS...]
+usage: amp-shim SCRIPT [ARGS...]        a Python script or a shell script
+       amp-shim -m MODULE [ARGS...]
+       amp-shim COMMAND [ARGS...]       such as bash, torchrun or make
 
-Run a Python program in which `import apex` gives amp_shim, as it does in the Python processes
-that the program starts. Options for Python itself, such as -u, go before `-m amp_shim`."""
+Run a program so that `import apex` gives amp_shim in every Python process that it starts.
+`python -m amp_shim` is the same command. Options for Python itself, such as -u, go before -m."""
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return 0
-    program = _program(arguments)
-    if program is None:
-        print(USAGE, file=sys.stderr)
-        return 2
-    if sys.flags.ignore_environment or sys.flags.no_site:
-        print(
-            "amp_shim: the launcher needs PYTHONPATH and the site module, which -E, -I and -S turn "
-            "off. Drop the option, or call amp_shim.install() at the top of the program.",
-            file=sys.stderr,
-        )
-        return 2
-    command = [sys.executable, *_interpreter_options(sys.orig_argv, len(arguments)), *program]
-    return _become(command, {**os.environ, "PYTHONPATH": python_path(os.environ)})
-
-
-def _program(arguments: list[str]) -> list[str] | None:
-    """The script or ``-m MODULE``, then its arguments. None if they are not there."""
     # `torch.distributed.launch -m amp_shim` puts the rank before everything else.
     ranks = arguments[:1] if arguments and re.match("--local.rank=", arguments[0]) else []
-    arguments = arguments[len(ranks) :]
-    length = 2 if arguments[:1] == ["-m"] else 1
-    if len(arguments) < length or arguments[length - 1].startswith("-"):
+    program = arguments[len(ranks) :]
+    length = 2 if program[:1] == ["-m"] else 1
+    if len(program) < length or program[length - 1].startswith("-"):
+        print(USAGE, file=sys.stderr)
+        return 2
+    try:
+        if length == 1 and (start := _other_program(program[0])):
+            return _become([*start, *program[1:]])
+        if sys.flags.ignore_environment or sys.flags.no_site:
+            print(
+                "amp_shim: the launcher needs PYTHONPATH and the site module, which -E, -I and -S "
+                "turn off. Drop the option, or call amp_shim.install() at the top of the program.",
+                file=sys.stderr,
+            )
+            return 2
+        python = [sys.executable, *_interpreter_options(sys.orig_argv, len(arguments))]
+        return _become([*python, *program[:length], *ranks, *program[length:]])
+    except OSError as error:
+        print(f"amp_shim: cannot run {program[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126  # As a shell does.
+
+
+def _other_program(name: str) -> list[str] | None:
+    """How to start a script or command, or None if it is for this Python to run."""
+    if name.endswith((".py", ".pyc", ".pyw")):
         return None
-    return [*arguments[:length], *ranks, *arguments[length:]]
+    if os.path.isdir(name) and os.path.isfile(os.path.join(name, "__main__.py")):
+        return None
+    if not os.path.isfile(name):
+        # A pipe, as in `<(cat train.py)`, is taken for Python source.
+        return None if os.path.exists(name) and not os.path.isdir(name) else [name]
+    if zipfile.is_zipfile(name):
+        return None
+    with open(name, "rb") as file:
+        head = file.read(1024)
+    if b"\0" in head:
+        return [os.path.abspath(name)]
+    # Read here, because a script from an archive or from Windows often has no execute permission.
+    first_line = os.fsdecode(head.partition(b"\n")[0])
+    if first_line.startswith("#!") and "python" not in first_line:
+        return [*first_line[2:].split(), name]
+    return ["bash", name] if name.endswith((".sh", ".bash")) else None
 
 
 def _interpreter_options(command_line: list[str], argument_count: int) -> list[str]:
@@ -61,10 +85,14 @@ def _interpreter_options(command_line: list[str], argument_count: int) -> list[s
     return [*options, f"-{last[1]}"] if last[1] else options
 
 
-def _become(command: list[str], environment: dict[str, str]) -> int:
+def _become(command: list[str]) -> int:
+    environment = {**os.environ, "PYTHONPATH": python_path(os.environ)}
     sys.stdout.flush()
     if sys.platform != "win32":
-        os.execve(command[0], command, environment)
+        # Python ignores these two, and a shell's pipelines would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
     # On Windows, exec would return to the shell at once. The console sends Ctrl-C to the child too.
     signal.signal(signal.SIGINT, lambda *_: None)
-    return subprocess.call(command, env=environment)
+    return subprocess.call([shutil.which(command[0]) or command[0], *command[1:]], env=environment)

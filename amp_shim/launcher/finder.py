@@ -1,8 +1,4 @@
-"""The import hook that answers for ``apex``.
-
-Every interpreter under the launcher loads this file as it starts, ahead of the package around
-it. So it imports only the standard library, and none of that which is slow.
-"""
+"""The import hook that answers for ``apex``, and that acts once other modules have loaded."""
 
 from __future__ import annotations
 
@@ -10,7 +6,7 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -24,6 +20,12 @@ _AMP_MODULES = ("_amp_state", "amp", "frontend", "handle")
 # its relative imports still work.
 _OWN = "_own_"
 
+# NVIDIA's apex has always had this version.
+_METADATA = {
+    "METADATA": "Metadata-Version: 2.1\nName: apex\nVersion: 0.1\nSummary: amp_shim's stand-in\n",
+    "top_level.txt": "apex\n",
+}
+
 _REPLACEMENTS = {
     "RNN": "torch.nn.LSTM, GRU or RNN",
     "amp": "the functions of apex.amp itself",
@@ -35,7 +37,6 @@ _REPLACEMENTS = {
     "multi_tensor_apply": "torch._foreach_* operators, or torch.nn.utils.clip_grad_norm_",
     "normalization": "FusedLayerNorm or FusedRMSNorm",
     "optimizers": "torch.optim, or one of the five Fused optimizers",
-    "optimizers.FP16_Optimizer": "apex.fp16_utils.FP16_Optimizer",
     "parallel": "torch.distributed",
     "parallel.multiproc": "torchrun",
     "pyprof": "torch.profiler",
@@ -44,14 +45,15 @@ _REPLACEMENTS = {
 }
 
 
-def activate() -> None:
-    """Put the finder first in line, and forget any other apex that was imported before."""
-    if ApexFinder not in sys.meta_path:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "apex"]:
-            del sys.modules[name]
-        sys.meta_path.insert(0, ApexFinder)
-    if "torch" in sys.modules:
-        _enable_notes()
+_after_import: dict[str, Callable[[ModuleType], None]] = {}
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call ``action`` with the module once it has been imported, which may be now."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _after_import[name] = action
 
 
 class ApexFinder:
@@ -62,8 +64,8 @@ class ApexFinder:
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package, _, inner = name.partition(".")
-        if name == "torch":
-            return _torch_spec()
+        if name in _after_import:
+            return _spec_with_action(name, path)
         if name == "amp_shim":  # It may have been on the path only in the launcher's own folder.
             return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE_FOLDER)])
         if name == "apex":
@@ -79,6 +81,26 @@ class ApexFinder:
         if spec is None and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
             raise _not_provided(inner)
         return spec
+
+    @staticmethod
+    def find_distributions(context: object = None) -> list[object]:
+        """Answer ``importlib.metadata``. pip asks about particular folders, and is told nothing."""
+        name, path = getattr(context, "name", None), getattr(context, "path", sys.path)
+        return [_distribution()] if (name or "apex").lower() == "apex" and path is sys.path else []
+
+
+def _distribution() -> object:
+    from importlib.metadata import Distribution
+    from pathlib import Path
+
+    class Apex(Distribution):
+        def read_text(self, filename: str) -> str | None:
+            return _METADATA.get(filename)
+
+        def locate_file(self, path: str | os.PathLike[str]) -> Path:
+            return Path(_PACKAGE_FOLDER).parent / path
+
+    return Apex()
 
 
 def _ask_others(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -113,13 +135,27 @@ def _submodule_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None
     name, (top, *below) = f"apex.{inner}", inner.split(".")
     if top.startswith(_OWN) and not below:
         return _own_package_spec(name, top.removeprefix(_OWN))
+    if top == "contrib":
+        return _contrib_spec(inner, path)
     if top not in _PROVIDED:
         return _ask_others(name, path)
-    ours = os.path.join(_PACKAGE_FOLDER, top, *below)
-    if os.path.isfile(f"{ours}.py") or os.path.isfile(os.path.join(ours, "__init__.py")):
-        return _alias_spec(name, f"amp_shim.{inner}")
-    if _own_source(inner) is not None:
+    if (ours := _our_spec(inner)) is None and _own_source(inner) is not None:
         return _alias_spec(name, f"apex.{_OWN}{inner}")
+    return ours
+
+
+def _contrib_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """An installed apex has far more here, so it comes first, unless it lacks its kernels."""
+    is_ours = any(folder.startswith(_PACKAGE_FOLDER + os.sep) for folder in path or ())
+    cannot_run = inner == "contrib.optimizers" and _ask_others("fused_adam_cuda", None) is None
+    theirs = None if is_ours or cannot_run else _ask_others(f"apex.{inner}", path)
+    return theirs or _our_spec(inner)
+
+
+def _our_spec(inner: str) -> ModuleSpec | None:
+    ours = os.path.join(_PACKAGE_FOLDER, *inner.split("."))
+    if os.path.isfile(f"{ours}.py") or os.path.isfile(os.path.join(ours, "__init__.py")):
+        return _alias_spec(f"apex.{inner}", f"amp_shim.{inner}")
     return None
 
 
@@ -169,7 +205,7 @@ class _RootLoader(_Loader):
 
         def attribute(name: str) -> object:
             nonlocal has_run
-            if name in _PROVIDED or _ask_others(f"apex.{name}", module.__path__):
+            if name in (*_PROVIDED, "contrib") or _ask_others(f"apex.{name}", module.__path__):
                 return importlib.import_module(f"apex.{name}")
             # A real apex's remaining modules import helpers from its __init__.
             if not has_run and (code := _own_code_naming("", name)):
@@ -217,23 +253,17 @@ def _fall_back_on_own(ours: ModuleType, inner: str) -> None:
     vars(ours)["__getattr__"] = attribute
 
 
-def _torch_spec() -> ModuleSpec | None:
-    """torch's usual spec, but once torch has loaded, the notes on fatal errors are enabled."""
-    spec = _ask_others("torch", None)
+def _spec_with_action(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """The module's usual spec, whose loader also does what ``after_import`` was given."""
+    spec = _ask_others(name, path)
     if spec is None or spec.loader is None or spec.origin is None:
         return spec
     load = spec.loader.exec_module
 
-    def load_then_enable_notes(module: ModuleType) -> None:
+    def load_then_act(module: ModuleType) -> None:
         load(module)
-        if module.__name__ == "torch":
-            _enable_notes()
+        if action := _after_import.pop(module.__name__, None):
+            action(module)
 
-    spec.loader.exec_module = load_then_enable_notes  # type: ignore[method-assign]
+    spec.loader.exec_module = load_then_act  # type: ignore[method-assign]
     return spec
-
-
-def _enable_notes() -> None:
-    # A child process may run in another environment, with a torch that is too old for us.
-    with contextlib.suppress(ImportError):
-        importlib.import_module("amp_shim.launcher.notes").enable()

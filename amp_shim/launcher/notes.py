@@ -1,41 +1,133 @@
-"""The notes that follow a launched program's fatal error."""
+"""The note after an error that a rule of ``amp-migrate`` knows: the rule, and the command."""
 
-import functools
 import os
-import re
-import shlex
-import traceback
 
-from amp_shim import oom
-from amp_shim.oom import _fatal
+_FIX, _CHECK = "amp-migrate", "amp-migrate check"
 
-_VIEW_ERROR = re.compile(
-    r"is a view and (is being|its base or another view of its base has been) modified inplace\."
-    r" This view is the output of a function that returns multiple views"
-)
+#: A pattern for "Type: message", the rules that find the cause, the command, and the cause.
+#: The first match counts.
+KNOWN_ERRORS = [
+    (
+        r"RuntimeError: .* is a view and is being modified inplace\. .* returns multiple views",
+        "VIEW001",
+        _FIX,
+        "PyTorch no longer allows in-place writes to the pieces of split, chunk or unbind.",
+    ),
+    (
+        r"RuntimeError: .* another view of its base has been modified inplace\. .* multiple views",
+        "VIEW002,VIEW006",
+        _FIX,
+        "A piece of split, chunk or unbind cannot be used after the whole tensor has changed.",
+    ),
+    (
+        r"RuntimeError: .* This view was created inside a custom Function",
+        "VIEW003",
+        _FIX,
+        "A view that an autograd Function returns cannot be written in place.",
+    ),
+    (
+        r"RuntimeError: A view was created in (no_grad|inference) mode",
+        "VIEW004",
+        _FIX,
+        "A view that was taken with gradients off cannot be written with them on.",
+    ),
+    (
+        r"RuntimeError: a view of a leaf Variable that requires grad is being used in an in-place",
+        "VIEW005",
+        _FIX,
+        "PyTorch no longer allows a write to a view of a parameter with gradients on.",
+    ),
+    (
+        r"AttributeError: module 'torch(\.cuda|\.cpu)?\.amp' has no attribute"
+        r" '(initialize|init|scale_loss|master_params|disable_casts|\w*state_dict|\w+_function)'",
+        "TORCH005",
+        _FIX,
+        "This is a function of apex's amp. PyTorch's amp has a different API.",
+    ),
+    (
+        r"ModuleNotFoundError: No module named 'torch\."
+        r"|ImportError: cannot import name '\w+' from 'torch['.]"
+        r"|AttributeError: module 'torch(\.[\w.]+)?' has no attribute"
+        r"|RuntimeError: This function was deprecated since version [\d.]+ and is now removed",
+        "TORCH001",
+        _FIX,
+        "This PyTorch has no such name. It may be one that an older release had.",
+    ),
+    (
+        r"SyntaxError: .*[(,\n]\s*async\s*=",
+        "TORCH003",
+        _FIX,
+        "`async` is now a keyword of Python, and PyTorch calls the argument `non_blocking`.",
+    ),
+    (
+        r"UnpicklingError: Weights only load failed",
+        "TORCH004",
+        _CHECK,
+        "Since PyTorch 2.6, torch.load reads only tensors and plain data by default.",
+    ),
+    (
+        r"TypeError: \w*(LR|Scheduler|Plateau|Restarts)\.__init__\(\) got an unexpected keyword"
+        r" argument 'verbose'|RuntimeError: stft requires the return_complex parameter",
+        "TORCH006",
+        _FIX,
+        "The arguments of this function have changed in PyTorch.",
+    ),
+    (
+        r"ModuleNotFoundError: No module named '(apex\.|(amp_C|apex_C|syncbn|fused_adam_cuda"
+        r"|fused_layer_norm_cuda)')",
+        "APEX005",
+        _CHECK,
+        "This part of apex needs a replacement, or a build of NVIDIA's apex.",
+    ),
+    (
+        r"RuntimeError: step\(\) has already been called since the last update\(\)",
+        "AMP004",
+        _FIX,
+        "Every scaler.step needs a scaler.update() after it.",
+    ),
+    (
+        r"RuntimeError: .*binary_cross_entropy and torch\.nn\.BCELoss are unsafe to autocast",
+        "AMP007",
+        _FIX,
+        "Autocast on a GPU refuses this loss.",
+    ),
+    (
+        r"RuntimeError: value cannot be converted to type (at::|c10::)?Half without overflow",
+        "AMP008",
+        _FIX,
+        "The range of float16 ends at 65504.",
+    ),
+]
 
 
-@functools.cache
-def enable() -> None:
-    oom.watch()
-    _fatal.register(explain_view_error)
+def explain(error: BaseException) -> str | None:
+    import re  # Too slow for the start of every interpreter, as is shlex.
+    import shlex
 
-
-def explain_view_error(error: BaseException) -> str | None:
-    if not isinstance(error, RuntimeError) or not _VIEW_ERROR.search(str(error)):
+    if not isinstance(error, Exception):
         return None
-    return (
-        "amp_shim: PyTorch no longer allows in-place writes to the pieces of split, chunk or "
-        "unbind.\nThe launcher cannot change that, but this command rewrites them "
-        "(add --diff to look first):\n"
-        f"    amp-migrate --select VIEW {shlex.quote(_file_at_fault(error))}"
-    )
+    detail = f"\n{error.text}" if isinstance(error, SyntaxError) else error
+    for pattern, rules, command, cause in KNOWN_ERRORS:
+        if re.match(pattern, f"{type(error).__name__}: {detail}", re.DOTALL):
+            does = "fixes what it can (add --diff to look first)"
+            return (
+                f"amp_shim: {cause}\n"
+                f"See {' and '.join(rules.split(','))}. This command "
+                f"{does if command == _FIX else 'lists the places, with what to do'}:\n"
+                f"    {command} --select {rules} {shlex.quote(_path_to_check(error))}"
+            )
+    return None
 
 
-def _file_at_fault(error: BaseException) -> str:
-    """The innermost file that is the program's own."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "amp_shim") and os.path.isfile(frame.f_code.co_filename):
-            return os.path.abspath(frame.f_code.co_filename)
-    return "."
+def _path_to_check(error: Exception) -> str:
+    """The innermost file of the program's own. A notebook's cells have none, so it is a folder."""
+    files = []
+    entry = error.__traceback__
+    while entry is not None:
+        frame, entry = entry.tb_frame, entry.tb_next
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "amp_shim"):
+            files.append(frame.f_code.co_filename)
+    if isinstance(error, SyntaxError) and error.filename:
+        files.append(error.filename)
+    files = [file for file in files if not file.startswith("<frozen ")]
+    return os.path.abspath(files[-1]) if files and os.path.isfile(files[-1]) else "."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_shim.oom import _rehearsal, _room, _usage
+from amp_shim.oom import _fatal, _rehearsal, _room, _usage
 from amp_shim.oom._failure import Call, Failure, Phase
 from amp_shim.oom._rehearsal import Demand, Update
 from amp_shim.oom._room import Room
@@ -166,6 +166,8 @@ def _half_dtype(before: Snapshot, after: Snapshot) -> torch.dtype | None:
 def _demand_of_call(
     call: Call, program: Program, device: torch.device, half: torch.dtype | None, training: bool
 ) -> Demand | None:
+    if _fatal.is_interactive():  # A rehearsal could leave fake tensors in a model that lives on.
+        return None
     weights = list(call.module.parameters())
     upstream = leaves(graph_nodes(tensors_in((call.args, call.kwargs))))
     if training and not _covers(program, weights + upstream):

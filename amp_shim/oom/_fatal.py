@@ -31,19 +31,24 @@ def register(explain: Explainer) -> Callable[[], None]:
     return remove
 
 
+def is_interactive() -> bool:
+    """Whether this is a prompt or a notebook, which goes on after an error."""
+    return hasattr(sys, "ps1")
+
+
 def _report_uncaught() -> None:
-    # At an interactive prompt, the last error did not end anything.
-    if not hasattr(sys, "ps1"):
+    if not is_interactive():
         _report(getattr(sys, "last_value", None))
 
 
+def notes(error: BaseException) -> list[str]:
+    return [note for explain in list(_explainers) if (note := explain(error))]
+
+
 def _report(error: BaseException | None) -> None:
-    if error is None:
-        return
-    for explain in list(_explainers):
-        if note := explain(error):
-            # A logger that stood in for sys.stderr may have been closed by now.
-            print(f"\n{note}", file=sys.__stderr__, flush=True)
+    for note in [] if error is None else notes(error):
+        # A logger that stood in for sys.stderr may have been closed by now.
+        print(f"\n{note}", file=sys.__stderr__, flush=True)
 
 
 class _SpawnSys:

@@ -36,9 +36,9 @@ class Project:
             timeout=300,
         )
 
-    def hooked(self, *arguments):
+    def hooked(self, *arguments, **environment):
         """The interpreter that the launcher turns into, without the seconds it takes to start."""
-        return self.python(*arguments, PYTHONPATH=python_path(self.environment))
+        return self.python(*arguments, PYTHONPATH=python_path(self.environment), **environment)
 
     def check(self, script):
         self.write({"check.py": script})

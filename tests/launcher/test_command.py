@@ -1,10 +1,12 @@
+import configparser
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from amp_shim.launcher import command, notes
+from amp_shim.launcher import command
 
 DESCRIBE = """
     import signal, sys
@@ -37,7 +39,6 @@ def test_a_signal_to_the_launcher_reaches_the_program(project):
 
 
 WORKER = """
-    import sys
     import torch.multiprocessing as mp
 
     def work(rank):
@@ -45,52 +46,31 @@ WORKER = """
         print("worker has", amp.__name__, flush=True)
 
     if __name__ == "__main__":
-        work(0) if sys.argv[1] == "alone" else mp.spawn(work)
+        mp.spawn(work)
 """
 
 
 def test_mp_spawn(project):
     project.write({"train.py": WORKER})
-    result = project.hooked("train.py", "spawn")
+    result = project.hooked("train.py")
     assert (result.returncode, result.stdout) == (0, "worker has amp_shim.amp\n"), result.stderr
 
 
-def test_torchrun(project):
-    project.write({"train.py": WORKER})
+@pytest.mark.parametrize("launcher", ["torch.distributed.run", "torch.distributed.launch"])
+def test_each_worker_gets_apex_and_its_rank(project, launcher):
+    script = """
+        import argparse, pathlib, apex
+
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--local_rank", type=int, default=-1)
+        pathlib.Path(f"rank {parser.parse_args().local_rank}").write_text(apex.__file__)
+    """
+    project.write({"train.py": script})
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = project.hooked("-m", "torch.distributed.run", *rendezvous, "train.py", "alone")
-    assert (result.returncode, result.stdout) == (0, "worker has amp_shim.amp\n"), result.stderr
-
-
-def test_view_error_gets_the_command_that_fixes_it(project):
-    project.write(
-        {
-            "my model/layers.py": """
-                import torch
-
-                def forward():
-                    first, _ = torch.ones(2, requires_grad=True).clone().split(1)
-                    torch.nn.functional.relu(first, inplace=True)
-            """,
-            "my model/train.py": """
-                import sys, layers
-
-                sys.excepthook = lambda kind, error, frames: print(error, file=sys.stderr)
-                layers.forward()
-            """,
-        }
-    )
-    result = project.hooked("my model/train.py")
-    assert result.returncode == 1
-    assert "is a view and is being modified inplace" in result.stderr.partition("amp_shim: ")[0]
-    assert result.stderr.endswith(
-        f"amp-migrate --select VIEW '{project.folder}/my model/layers.py'\n"
-    )
-
-
-def test_other_in_place_errors_get_no_note():
-    error = RuntimeError("a view of a leaf Variable is being used in an in-place operation.")
-    assert notes.explain_view_error(error) is None
+    result = project.hooked("-m", launcher, *rendezvous, "--nproc-per-node=2", "train.py")
+    assert result.returncode == 0, result.stderr
+    found = {path.name: "amp_shim" in path.read_text() for path in project.folder.glob("rank *")}
+    assert found == {"rank 0": True, "rank 1": True}
 
 
 @pytest.mark.parametrize("arguments", [[], ["-m"], ["--fp16", "train.py"], ["--local-rank=0"]])
@@ -113,9 +93,66 @@ def test_refuses_an_interpreter_that_would_ignore_the_hook(monkeypatch, capsys):
     assert "amp_shim.install()" in capsys.readouterr().err
 
 
-def test_rank_from_torch_distributed_launch_goes_to_the_script():
+@pytest.fixture
+def started(project, monkeypatch):
+    """The command that the launcher would turn into."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(sys, "orig_argv", ["python", "amp-shim"])
+    monkeypatch.setattr(command, "_become", lambda line: line)
+    return command.main
+
+
+def test_rank_from_torch_distributed_launch_goes_to_the_script(started):
     arguments = ["--local-rank=1", "-m", "train", "--fp16"]
-    assert command._program(arguments) == ["-m", "train", "--local-rank=1", "--fp16"]
+    assert started(arguments) == [sys.executable, "-m", "train", "--local-rank=1", "--fp16"]
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "start"),
+    [
+        ("run.sh", {"run.sh": "python train.py"}, ["bash"]),
+        ("run.sh", {"run.sh": "#!/bin/sh -e\r\n"}, ["/bin/sh", "-e"]),
+        ("bin/run", {"bin/run": "#!/usr/bin/env zsh\n"}, ["/usr/bin/env", "zsh"]),
+        ("train", {"train": "#!/usr/bin/python2\n"}, [sys.executable]),
+        ("train", {"train": "import apex"}, [sys.executable]),
+        ("train", {"train/__main__.py": ""}, [sys.executable]),
+        ("absent.py", {}, [sys.executable]),
+        ("make", {"make/rules.mk": ""}, []),
+        ("torchrun", {}, []),
+    ],
+)
+def test_what_runs_a_program(project, started, name, files, start):
+    project.write(files)
+    assert started([name, "a b"]) == [*start, name, "a b"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no bash")
+def test_shell_script_gets_apex_its_arguments_and_its_exit_status(project):
+    project.write(
+        {
+            "run.sh": """
+                "$1" -c 'import apex; print("amp_shim" in apex.__file__)'
+                yes | head -n 1
+                exit 7
+            """
+        }
+    )
+    result = project.python("-m", "amp_shim", "bash", "run.sh", sys.executable)
+    assert (result.returncode, result.stdout) == (7, "True\ny\n")
+    assert "Broken pipe" not in result.stderr
+
+
+def test_command_that_does_not_exist(project):
+    result = project.python("-m", "amp_shim", "no-such-command")
+    assert result.returncode == 127
+    assert result.stderr == "amp_shim: cannot run 'no-such-command': No such file or directory\n"
+
+
+def test_console_script_is_declared():
+    settings = configparser.ConfigParser()
+    settings.read(Path(__file__).parents[2] / "setup.cfg")
+    scripts = settings["options.entry_points"]["console_scripts"]
+    assert f"amp-shim = {command.__name__}:{command.main.__name__}" in scripts
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ REAL_APEX = {
     """,
     "site/apex/multi_tensor_apply/__init__.py": "applier = 'real'",
     "site/apex/contrib/__init__.py": "",
+    "site/apex/contrib/optimizers/__init__.py": "FusedAdam = 'real'",
     "site/apex/contrib/kernels.py": "from apex import check_version",
     "site/apex/optimizers/__init__.py": """
         from .exotic import ExoticLamb
@@ -33,6 +34,7 @@ def test_apex_is_the_shim_even_beside_a_vendored_copy(project):
         from apex.amp import amp as inner
         from apex.amp._amp_state import _amp_state
         from apex.amp.scaler import LossScaler
+        from apex.contrib.optimizers.fused_adam import FusedAdam as EarlyAdam
         from apex.normalization.fused_layer_norm import FusedLayerNorm
         from apex.parallel.LARC import LARC
 
@@ -41,6 +43,7 @@ def test_apex_is_the_shim_even_beside_a_vendored_copy(project):
         assert amp is inner is apex.amp is amp_shim.amp
         assert _amp_state is apex.amp._amp_state is amp_shim._amp_state
         assert FusedLayerNorm is amp_shim.normalization.FusedLayerNorm
+        assert EarlyAdam is amp_shim.contrib.optimizers.FusedAdam
         assert LARC is amp_shim.parallel.LARC.LARC
         assert fp16_utils is amp_shim.fp16_utils
         assert fp16_utils.__spec__.name == "amp_shim.fp16_utils"
@@ -48,7 +51,8 @@ def test_apex_is_the_shim_even_beside_a_vendored_copy(project):
 
         for statement, expected in [
             ("from apex.parallel import Reducer", "torch.distributed"),
-            ("from apex.optimizers import FP16_Optimizer", "apex.fp16_utils.FP16_Optimizer"),
+            ("from apex.contrib import xentropy", "NVIDIA's source"),
+            ("import apex.contrib.clip_grad", "torch.nn.utils.clip_grad_norm_"),
             ("import apex.parallel.multiproc", "torchrun"),
             ("import apex.amp.lists", "'apex.amp.lists': amp_shim stands in"),
         ]:
@@ -77,14 +81,13 @@ def test_probes_and_missing_modules_need_no_torch(project, files):
         from importlib.util import find_spec
 
         assert find_spec("apex") and find_spec("apex.amp") and find_spec("apex.optimizers")
-        assert find_spec("apex.contrib") is None
+        assert find_spec("apex.transformer") is None
         import apex
-        assert find_spec("apex") and not hasattr(apex, "contrib") and not hasattr(apex, "pyramid")
+        assert find_spec("apex") and not hasattr(apex, "mlp") and not hasattr(apex, "pyramid")
 
         for statement, name, replacement in [
             ("from apex import pyprof", "apex.pyprof", "torch.profiler"),
             ("from apex.multi_tensor_apply import x", "apex.multi_tensor_apply", "_foreach_"),
-            ("import apex.contrib.xentropy", "apex.contrib", "NVIDIA's source"),
             ("import apex.unheard_of", "apex.unheard_of", "does not provide it."),
         ]:
             try:
@@ -110,6 +113,30 @@ def test_the_rest_of_a_real_apex_stays_importable(project):
         assert kernels.check_version() == "checked"
         assert ExoticLamb is by_full_path
         assert FusedAdam.__module__.startswith("amp_shim.") and amp.__name__ == "amp_shim.amp"
+    """)
+
+
+@pytest.mark.parametrize("built", [True, False])
+def test_contrib_optimizers_are_a_real_apexs_if_it_has_their_kernels(project, built):
+    project.write({**REAL_APEX, **({"site/fused_adam_cuda.py": ""} if built else {})})
+    project.add_to_path("site")
+    project.check(f"""
+        from apex.contrib.optimizers import FusedAdam
+        assert (FusedAdam == "real") is {built}
+    """)
+
+
+def test_metadata_has_apex_except_in_a_given_folder(project):
+    project.check("""
+        import sys
+        from importlib import metadata
+
+        assert metadata.version("apex") == metadata.version("Apex") == "0.1"
+        assert metadata.packages_distributions()["apex"] == ["apex"]
+        assert metadata.entry_points(group="console_scripts")
+        assert not list(metadata.distributions(name="apex", path=list(sys.path)))
+        assert not list(metadata.distributions(name="apex-extras"))
+        assert "torch" not in sys.modules
     """)
 
 

@@ -1,24 +1,27 @@
-"""Installs the ``apex`` finder as an interpreter starts, then runs the next ``sitecustomize``.
+"""Activates the launcher as an interpreter starts, then runs the next ``sitecustomize``.
 
 Every Python that a launched program starts runs this file, whatever its version and whether or
-not it has torch. So it keeps to old syntax, and loads the finder without importing amp_shim.
+not it has torch. So it keeps to old syntax, and loads its modules without importing amp_shim.
 """
 
 import os
 import sys
 
-_FINDER = "amp_shim.launcher.finder"
+# Each imports only those before it.
+_MODULES = ("finder", "local_rank", "notes", "startup")
 
 
 def _install(folder):  # type: ignore[no-untyped-def]
     from importlib import machinery, util
 
-    path = os.path.join(os.path.dirname(folder), "finder.py")
-    loader = machinery.SourceFileLoader(_FINDER, path)
-    finder = util.module_from_spec(util.spec_from_loader(_FINDER, loader))  # type: ignore[arg-type]
-    sys.modules[_FINDER] = finder
-    loader.exec_module(finder)
-    finder.activate()
+    for short_name in _MODULES:
+        name = "amp_shim.launcher." + short_name
+        path = os.path.join(os.path.dirname(folder), short_name + ".py")
+        loader = machinery.SourceFileLoader(name, path)
+        module = util.module_from_spec(util.spec_from_loader(name, loader))  # type: ignore[arg-type]
+        sys.modules[name] = module
+        loader.exec_module(module)
+    module.activate()
 
 
 def _run_next(folder):  # type: ignore[no-untyped-def]

@@ -1,0 +1,44 @@
+"""What the launcher does to an interpreter. ``amp.reset()`` leaves it in place."""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from types import ModuleType
+
+from amp_shim.launcher.finder import ApexFinder, after_import
+from amp_shim.launcher.local_rank import PARSERS
+from amp_shim.launcher.notes import explain
+
+
+def activate() -> None:
+    """Put the finder first in line, and forget any other apex that was imported before."""
+    if ApexFinder in sys.meta_path:
+        return
+    for name in [name for name in sys.modules if name.partition(".")[0] == "apex"]:
+        del sys.modules[name]
+    sys.meta_path.insert(0, ApexFinder)
+    atexit.register(_explain_without_torch)
+    after_import("torch", _explain_with_torch)
+    # Read now: a value that the script sets later does not come from a distributed launcher.
+    if rank := os.environ.get("LOCAL_RANK"):
+        for name, pass_rank in PARSERS.items():
+            after_import(name, functools.partial(pass_rank, rank))
+
+
+def _explain_without_torch() -> None:
+    """For a program that dies before it imports torch, as one with a syntax error does."""
+    error = getattr(sys, "last_value", None)
+    if error is not None and not hasattr(sys, "ps1") and (note := explain(error)):
+        print(f"\n{note}", file=sys.__stderr__, flush=True)
+
+
+def _explain_with_torch(_: ModuleType) -> None:
+    # A child process may run in another environment, with a torch that is too old for us.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("amp_shim.oom").watch()
+        importlib.import_module("amp_shim.oom._fatal").register(explain)
+        importlib.import_module("amp_shim.launcher.notebook").explain_failed_cells()
+        atexit.unregister(_explain_without_torch)
