@@ -68,6 +68,7 @@ def test_untouched_lines_keep_their_escapes(folder):
         "%%capture\n%%time\n!ls\n@()",
         "x = %time old()\n@()",
         "d = {}\nd['a'] = !ls\nprint('a=%d' % @())",
+        "(a,\n b) = !ls\nd['a=b'] = \\\n  !ls\n@()  # x = !y",
         "time @()",
         "/print old()\n,print old()\n@()",
         "  x = 1\n  y = 2",

@@ -41,10 +41,10 @@ _MAGIC = re.compile(
         (?P<escaped>[%!/,;]{_REST})
       | (?P<help>\?{_REST}|[\w.*\[\]-]+\?\??[ \t]*(?=[\r\n]|\Z))
       | (?P<automagic>(?:{_AUTOMAGICS})[ \t]+[^\s=]{_REST})
-      | (?P<target>[^=\r\n#]+)=[ \t]*(?P<assigned>[%!]{_REST})
     )""",
     re.VERBOSE,
 )
+_ASSIGNED = re.compile(rf"=(?:[ \t]|\\\r?\n)*(?=(?P<assigned>[%!]{_REST}))")
 _TIMED = re.compile(r"%?(?:time|timeit|prun)[ \t]+(?:-[nr] ?\d+[ \t]+)*")
 _TOKEN = re.compile(
     r"""\#[^\r\n]* | \\\r?\n | [()\[\]{}\n]
@@ -94,21 +94,17 @@ class Magics:
         start = 0
         while start < len(code):
             end = _end_of_statement(code, start)
-            magic = _MAGIC.match(code, start)
-            if (
-                magic is None
-                or (magic["automagic"] and _is_python(code[start:end].strip()))
-                or (magic["target"] and not _is_python(f"{magic['target'].strip()} = 0"))
-            ):
+            magic = _magic_in(code, start, end)
+            if magic is None:
                 yield code[start:end]
                 start = end
                 continue
             kind = magic.lastgroup
             assert kind is not None
-            line_end = code.find("\n", magic.end()) + 1 or len(code)
+            line_end = code.find("\n", magic.end(kind)) + 1 or len(code)
             yield code[start : magic.start(kind)]
             yield self._stand_in(magic[kind], is_statement=kind != "assigned")
-            yield code[magic.end() : line_end]
+            yield code[magic.end(kind) : line_end]
             start = line_end
 
     def _stand_in(self, magic: str, is_statement: bool) -> str:
@@ -153,6 +149,18 @@ class Magics:
             if not _only_installs_apex(text):
                 raise ValueError(f"it would delete `{text.strip().splitlines()[0]}`")
         return cells
+
+
+def _magic_in(code: str, start: int, end: int) -> re.Match[str] | None:
+    """The magic that a statement is, or whose result it assigns."""
+    if magic := _MAGIC.match(code, start):
+        return None if magic["automagic"] and _is_python(code[start:end].strip()) else magic
+    for magic in _ASSIGNED.finditer(code, start, end):
+        target = code[start : magic.start()].strip()
+        # In a string or a comment, an equals sign assigns nothing.
+        if _is_python(f"{target} = 0") and not _is_python(f"{target} = "):
+            return _ASSIGNED.match(code, magic.start())
+    return None
 
 
 def is_foreign(code: str) -> bool:
