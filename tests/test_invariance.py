@@ -127,7 +127,9 @@ def _findings(root, files, settings):
 
 
 def _codes(fixed):
-    return sorted(finding.code for finding in (*fixed.remaining, *fixed.notes))
+    """Without the notes that are about the comments themselves."""
+    notes = (note for note in fixed.notes if "speaks of apex" not in note.message)
+    return sorted(finding.code for finding in (*fixed.remaining, *notes))
 
 
 def _assert_same_code(plain, respelled, variant, new_names):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from codemods.findings import FileError, Finding, Fix, Options, blamed_on
+from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.rules import Rule
@@ -52,8 +53,11 @@ class Checker(NamedTuple):
         """Run the rules that check one file. A file that concerns any rule must parse."""
         try:
             with blamed_on(path, "reading it"):
-                text = self.project.source(path).text
-                rules = [rule for rule in self.rules if rule.concerns(text)]
+                text, original = self.project.source(path).text, self.project.original(path)
+                rules = [rule for rule in self.rules if not rule.tidy and rule.concerns(text)]
+                rules += (
+                    r for r in self.rules if r.tidy and original and r.concerns(original.text)
+                )
                 if not rules:
                     return Checked()
                 program = Program(self.project, [path])
@@ -61,6 +65,9 @@ class Checker(NamedTuple):
         except FileError as error:
             return Checked(errors=[error])
         checks = {r.code: partial(r.check, module, program) for r in rules if r.check}
+        if original and any(rule.tidy for rule in rules):
+            before = Module(original, self.project)
+            checks |= {r.code: partial(r.tidy, before, module, program) for r in rules if r.tidy}
         return self._run(path, checks)
 
     def program(self) -> Checked:

@@ -125,7 +125,7 @@ class Patch:
             inside = {*parent.body, *parent.orelse, *getattr(parent, "finalbody", ())}
             if not inside <= self._gone - anchors:
                 continue
-            if isinstance(parent, ast.If) and not (is_pure(parent.test) or is_probe(parent.test)):
+            if isinstance(parent, ast.If) and not is_pure(parent.test):
                 continue
             if not self.is_settled(parent):
                 is_elif = self.program.module(parent).text(parent).startswith("elif")
@@ -137,13 +137,6 @@ class Patch:
 def _first_free(wishes: Sequence[str], taken: set[str]) -> str:
     names = chain(wishes, (wishes[-1] + "_" * length for length in count(1)))
     return next(name for name in names if name not in taken)
-
-
-def is_probe(node: ast.AST) -> bool:
-    """A call that only asks whether apex is installed, such as ``is_apex_available()``."""
-    name = last_name(node).lower()
-    asks = "apex" in name and any(word in name for word in ("avail", "has_", "installed"))
-    return isinstance(node, ast.Call) and asks and not node.args
 
 
 def names_in(module: Module, attributes: bool = True) -> set[str]:

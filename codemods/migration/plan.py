@@ -10,7 +10,6 @@ from pathlib import Path
 from codemods.findings import Finding, Fix, Options
 from codemods.migration.apex.go_native import go_native
 from codemods.migration.apex.groups import Group, find_groups
-from codemods.migration.apex.requirements import requirement_notes
 from codemods.migration.apex.to_shim import swap_imports
 from codemods.migration.apex.uses import AmpFile
 from codemods.migration.patch import Patch
@@ -108,7 +107,6 @@ def _check_readable(group: Group, program: Program) -> None:
 def _offer(
     patch: Patch, summary: str, group: Group, project: Project, otherwise: Fix | None = None
 ) -> Iterator[Finding]:
-    patch.notes += requirement_notes(project.root, group.lead.module.path)
     fix = patch.finish(summary)._replace(otherwise=otherwise)
     outside = sorted(set(fix.edits) - project.targets)
     mine = [file for file in group.files if file.module.path in project.targets]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import io
+import tokenize
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -103,6 +105,12 @@ class Module:
         lines = self.source.lines[first - 1 : last]
         lines[-1] = lines[-1][:end]
         return "".join(lines)[start:]
+
+    @cached_property
+    def comments(self) -> dict[tuple[int, int], str]:
+        """Each comment by its line and column."""
+        tokens = tokenize.generate_tokens(io.StringIO(self.source.text, newline=None).readline)
+        return {token.start: token.string for token in tokens if token.type == tokenize.COMMENT}
 
     def span(self, node: ast.expr | ast.stmt) -> tuple[tuple[int, int], tuple[int, int]]:
         """Start and end as (line, column), the column in characters from 0."""

@@ -41,6 +41,7 @@ class Project:
         self._sources: dict[Path, Source] = {}
         #: The sources that differ from the disk.
         self._updates: dict[Path, Source] = {}
+        self._originals: dict[Path, Source] = {}
         self._failures: dict[Path, FileError] = {}
         self._imports: dict[tuple[Path, str], Path | None] = {}
         self._imported: dict[Path, frozenset[Path]] = {}
@@ -62,7 +63,7 @@ class Project:
         """The same text with other targets."""
         project = Project(self.root, targets, self._walk)
         project._sources, project._updates = dict(self._sources), dict(self._updates)
-        project._imported = dict(self._imported)
+        project._imported, project._originals = dict(self._imported), dict(self._originals)
         return project
 
     @cached_property
@@ -119,6 +120,7 @@ class Project:
 
     def update(self, source: Source) -> None:
         """Let later analysis see new text, which is not on disk yet."""
+        self._originals.setdefault(source.path, self._sources.get(source.path, source))
         self._sources[source.path] = self._updates[source.path] = source
         self._failures.pop(source.path, None)
         self._imported.pop(source.path, None)
@@ -126,6 +128,11 @@ class Project:
         vars(self).pop("_all_sources", None)
         # What is known about any module may rest on the old text of this one.
         self.forget_modules()
+
+    def original(self, path: Path) -> Source | None:
+        """What a file was before its first update, if it differs now."""
+        first = self._originals.get(path)
+        return first if first and first.text != self.source(path).text else None
 
     def forget_modules(self) -> None:
         for modules in (self._modules, self._recent, self._kept):

@@ -24,13 +24,16 @@ class Rule(NamedTuple):
     #: In place of ``check``, for a rule whose fix spans files. The program's seeds are the
     #: files that the rule concerns.
     check_program: Callable[[Program, Options], Iterable[Finding]] | None = None
+    #: In place of ``check``, for a rule that compares a file that fixes have changed with what it
+    #: was. The triggers apply to the old text.
+    tidy: Callable[[Module, Module, Program, Options], Iterable[Finding]] | None = None
     #: Whether a ``noqa`` comment that names no code silences the rule.
     obeys_bare_noqa: bool = True
 
     @property
     def is_note(self) -> bool:
         """Whether the code only appears among what other rules say."""
-        return not (self.check or self.check_program)
+        return not (self.check or self.check_program or self.tidy)
 
     def concerns(self, text: str) -> bool:
         return not self.is_note and any(word in text for word in self.triggers or [""])
@@ -54,6 +57,7 @@ def all_rules() -> dict[str, Rule]:
                 triggers=getattr(module, "TRIGGERS", ()),
                 check=getattr(module, "check", None),
                 check_program=getattr(module, "check_program", None),
+                tidy=getattr(module, "tidy", None),
                 obeys_bare_noqa=getattr(module, "OBEYS_BARE_NOQA", True),
             )
         )

@@ -1,6 +1,6 @@
 """The code needs a part of apex that neither torch nor `amp_shim` replaces as it stands.
 
-These are `amp_C`, `apex_C`, `apex.multi_tensor_apply`, `apex.contrib`,
+These are compiled modules such as `amp_C`, `apex.multi_tensor_apply`, `apex.contrib`,
 `apex.transformer` and a few more, and the options that `amp_shim` refuses, such as
 `FusedAdam(master_weights=True)`. The project still depends on apex until they are rewritten.
 
@@ -18,24 +18,23 @@ from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
 from codemods.migration.apex.parts import catalogue
+from codemods.migration.apex.parts.groups import groups
+from codemods.migration.apex.parts.plan import is_settled, plan
+from codemods.migration.apex.parts.uses import is_amp
 from codemods.program.module import Module
 from codemods.program.program import Program
 
 CODE = "APEX005"
-TRIGGERS = ("apex", "amp_C")
+TRIGGERS = ("apex", *catalogue.EXTENSIONS)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.migration.apex.parts.guards import groups
-    from codemods.migration.apex.parts.plan import is_settled, plan
-    from codemods.migration.apex.parts.uses import is_amp
-
-    for group in groups(module):
+    for group in groups(program, module):
         if is_settled(group) or group.has_fallback:
             continue
         if all(item.parts and not item.gaps for item in group.imports):
             continue
-        for item in plan(group, options).kept:
+        for item in plan(group, options._replace(fixing=False)).kept:
             for gap in item.gaps:
                 if not is_amp(gap):
                     yield module.finding(item.statement, CODE, _message(gap))

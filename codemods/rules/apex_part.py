@@ -3,26 +3,34 @@
 NVIDIA removed `apex.parallel` and `apex.fp16_utils` together with amp. `apex.optimizers` and
 `apex.normalization` remain, but need a build of apex.
 
-A call goes to torch where it means the same:
+A part goes to torch where the results are the same:
 
-| apex | torch | Unless |
+| apex | torch | Only if |
 | --- | --- | --- |
-| `FusedAdam` | `AdamW(weight_decay=0.0)`, or `Adam` | checkpoints are loaded, or weights are half |
-| `FusedSGD(set_grad_none=True)` | `SGD` | weights are half |
-| `FusedLayerNorm` | `nn.LayerNorm` | code tests a layer's class |
-| `DistributedDataParallel` | torch's, without buffer broadcast | it has `delay_allreduce=True` |
+| `DistributedDataParallel` | torch's | each backward pass follows one forward pass, through it |
+| `SyncBatchNorm` | torch's | no code can tell the two classes apart |
+| `convert_syncbn_model` | `convert_sync_batchnorm` | it comes before any optimizer and freezing |
+| `FusedLayerNorm` | `nn.LayerNorm` | no code can tell the two classes apart |
+| `FusedAdam` | `AdamW` or `Adam` | weights are float32, and it loads no checkpoint |
+| `FusedSGD` | `SGD` | weights are float32, and its `zero_grad()` can keep the zeros |
+| `to_python_float(x)` | `x.item()` | `x` is not seen to be a list |
+| `clip_grad_norm` | `clip_grad_norm_` | |
 
 Everything else goes to the module of the same name in `amp_shim`, which keeps apex's arguments,
-results and checkpoints. So does everything under `--to shim`.
+results and checkpoints, and APEX002 says why. So does everything under `--to shim`.
 
 ```python
-from apex.optimizers import FusedLAMB
+from apex.parallel import DistributedDataParallel as DDP
+
+model = DDP(model, delay_allreduce=True)
 ```
 
 becomes
 
 ```python
-from amp_shim.optimizers import FusedLAMB
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+model = DDP(model, broadcast_buffers=False, find_unused_parameters=True)
 ```
 
 An import that nothing uses is removed. A `try` around the import is handled by what it does when
@@ -32,34 +40,33 @@ apex is missing:
 | --- | --- |
 | raises or exits | the import is replaced and the `try` goes |
 | has a fallback for a part that apex still ships | nothing is reported |
-| passes, for an optional part that apex still ships | it is reported and left |
-| anything else | the import is replaced inside the `try`; APEX003 says that it now succeeds |
+| does other work, such as running a command | it is reported and left |
+| passes, for an optional part that only apex and `amp_shim` have | it is reported and left |
+| anything else | the `try` goes, or stays around an import of `amp_shim`; APEX003 says so |
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from codemods.findings import FALLBACK, Finding, Fix, Options
+from codemods.migration.apex.parts import catalogue
+from codemods.migration.apex.parts.groups import groups
+from codemods.migration.apex.parts.plan import Plan, is_settled, plan, program_for
+from codemods.migration.apex.parts.swaps import carry_out
+from codemods.migration.apex.parts.uses import apex_imports
+from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.program import Program
 
-if TYPE_CHECKING:
-    from codemods.migration.apex.parts.guards import Group
-    from codemods.migration.apex.parts.plan import Plan
-
 CODE = "APEX004"
-TRIGGERS = ("apex", "amp_C")
-_CHANGED_MEANING = "APEX003"
+TRIGGERS = ("apex", *catalogue.EXTENSIONS)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.migration.apex.parts.guards import groups
-    from codemods.migration.apex.parts.plan import is_settled, plan
-    from codemods.migration.apex.parts.swaps import edits_for
-
-    for group in groups(module):
+    if options.fixing and apex_imports(program, module):
+        program = program_for(program)
+    for group in groups(program, program.add(module)):
         if is_settled(group):
             continue
         result = plan(group, options)
@@ -71,41 +78,38 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         else:
             message = f"{_listed([item.dotted for item in changed])} is imported and never used"
         fix = None
-        if edits := edits_for(result, group):
-            notes = list(_notes(group, result, options))
-            fix = Fix(_summary(result), {module.path: edits}, notes)
-        elif result.obstacle:
+        if result.obstacle:
             message += f"; {result.obstacle}"
+        elif len(result.kept) == len(group.imports):
+            message += f"; the same import also serves {(result.kept[0].gaps or ['other code'])[0]}"
         else:
-            message += f"; the same import also serves {result.kept[0].gaps[0]}"
+            fix = _fix(result, options)
         yield module.finding(changed[0].statement, CODE, message, fix)
 
 
-def _summary(result: Plan) -> str:
-    done = [f"{use.dotted} is now torch.{twin.name}" for use, twin in result.to_torch.items()]
+def _fix(result: Plan, options: Options) -> Fix:
+    patch = Patch(result.group.program)
+    for each in (result, *result.partners):
+        carry_out(each, patch)
+        patch.notes += _reasons(each, options)
+    replaced = (pair for found in result.to_torch.values() for pair in found.items())
+    done = [f"{use.dotted} is now torch.{new.name}" for use, new in replaced]
+    done += [f"{item.dotted} is now torch's" for item in result.to_torch if not item.uses]
     done += [f"{part} now comes from amp_shim" for item in result.to_shim for part in item.parts]
     done += [f"removed the unused import of {item.dotted}" for item in result.unused]
-    return "; ".join(dict.fromkeys(done))
+    return patch.finish("; ".join(dict.fromkeys(done)))
 
 
-def _notes(group: Group, result: Plan, options: Options) -> Iterator[Finding]:
-    module = group.module
-    for use, twin in result.to_torch.items():
-        if twin.caveat:
-            yield module.finding(use.node, _CHANGED_MEANING, twin.caveat)
-    if not result.to_shim:
-        return
-    parts = _listed([part for item in result.to_shim for part in item.parts or [item.dotted]])
-    message = f"the project needs amp-shim at run time, for {parts}"
-    if not options.supports(2, 4):
-        message += "; amp-shim needs torch 2.4, which is newer than the target"
-    yield module.finding(result.to_shim[0].statement, FALLBACK, message)
-    for guard in group.soft_guards:
-        message = (
-            "this guarded import now succeeds wherever amp-shim is installed, so the code takes "
-            "the path that it took with apex"
-        )
-        yield module.finding(guard.node, _CHANGED_MEANING, message)
+def _reasons(result: Plan, options: Options) -> Iterator[Finding]:
+    program = result.group.program
+    for item, obstacle in result.to_shim.items():
+        message = f"{_listed(item.parts or [item.dotted])} needs amp-shim at run time"
+        if obstacle:
+            message += f": {obstacle}"
+        if not options.supports(2, 4):
+            message += "; amp-shim needs torch 2.4, which is newer than the target"
+        node = obstacle.node if obstacle else item.statement
+        yield program.module(node).finding(node, FALLBACK, message)
 
 
 def _listed(names: list[str]) -> str:

@@ -1,268 +1,132 @@
-"""APEX004 and APEX005: what becomes of each way to import the rest of apex."""
+"""APEX004 to APEX006: what becomes of the rest of apex, and of the code around its imports."""
+
+from pathlib import Path
 
 import pytest
 
-from tests.rules.projects import assert_marked, assert_rewritten, migrate
+from tests import harness
 
+CASES = Path(__file__).parent / "cases"
 CODES = ("APEX004", "APEX005")
+ADAM = "o = apex.optimizers.FusedAdam(p"
+DDP = "m = apex.parallel.DistributedDataParallel(net, delay_allreduce=True)\n"
+STEP = "m(x).sum().backward()\n"
+CONVERT = "net = apex.parallel.convert_syncbn_model(net)\n"
+NORM = "apex.normalization.FusedLayerNorm"
 
-#: Before, after, and the codes of the notes.
-REWRITTEN = {
-    "layout of the import": (
-        """
-        from apex.optimizers import (
-            FusedLAMB,  # large batches
-            FusedNovoGrad as Novo,
-        )
-        FusedLAMB(p), Novo(p)
-        """,
-        """
-        from amp_shim.optimizers import (
-            FusedLAMB,  # large batches
-            FusedNovoGrad as Novo,
-        )
-        FusedLAMB(p), Novo(p)
-        """,
-        ["APEX002"],
-    ),
-    "one name to torch and one to the shim": (
-        "from apex.optimizers import FusedAdam, FusedLAMB\nFusedAdam(p, 0.1), FusedLAMB(p)\n",
-        """
-        import torch
-        from amp_shim.optimizers import FusedLAMB
-        torch.optim.AdamW(p, 0.1, weight_decay=0.0), FusedLAMB(p)
-        """,
-        ["APEX002", "APEX003"],
-    ),
-    "DDP keeps its name": (
-        "from apex.parallel import DistributedDataParallel as DDP\nDDP(net)\n",
-        """
-        from torch.nn.parallel import DistributedDataParallel as DDP
-        DDP(net, broadcast_buffers=False, find_unused_parameters=True)
-        """,
-        [],
-    ),
-    "through the package": (
-        "import os, apex\napex.parallel.LARC.LARC(o), apex.fp16_utils.tofp16()\n",
-        """
-        import os
-        import amp_shim.fp16_utils
-        import amp_shim.parallel.LARC
-        amp_shim.parallel.LARC.LARC(o), amp_shim.fp16_utils.tofp16()
-        """,
-        ["APEX002"],
-    ),
-    "the package as a flag": (
-        """
-        try:
-            import apex
-        except ImportError:
-            apex = None
-        if apex is not None:
-            apex.parallel.convert_syncbn_model(net)
-        """,
-        """
-        try:
-            import amp_shim.parallel
-            import amp_shim as apex
-        except ImportError:
-            apex = None
-        if apex is not None:
-            apex.parallel.convert_syncbn_model(net)
-        """,
-        ["APEX002", "APEX003"],
-    ),
-    "the package as a global": (
-        """
-        def setup():
-            global apex
-            import apex
-        def wrap(net):
-            return apex.parallel.SyncBatchNorm(3)
-        """,
-        """
-        def setup():
-            global apex
-            import amp_shim.parallel
-            import amp_shim as apex
-        def wrap(net):
-            return apex.parallel.SyncBatchNorm(3)
-        """,
-        ["APEX002"],
-    ),
-    "a guard that raises, a star and unused names": (
-        """
-        try:
-            from apex.fp16_utils import *
-            from apex import optimizers
-            from apex.multi_tensor_apply import multi_tensor_applier
-        except ImportError:
-            raise ImportError("get apex")
-        to_python_float(x)
-        """,
-        "from amp_shim.fp16_utils import *\nto_python_float(x)\n",
-        ["APEX002"],
-    ),
-    "a guard with nothing left to try": (
-        """
-        import os
-        try:
-            from apex.parallel import DistributedDataParallel as DDP
-        except ImportError:
-            DDP = None
-        """,
-        "import os\n",
-        [],
-    ),
-    "a fallback for a removed part": (
-        """
-        try:
-            from apex.parallel import SyncBatchNorm as Norm
-        except ImportError:
-            from torch.nn import BatchNorm2d as Norm
-        Norm(3)
-        """,
-        """
-        try:
-            from amp_shim.parallel import SyncBatchNorm as Norm
-        except ImportError:
-            from torch.nn import BatchNorm2d as Norm
-        Norm(3)
-        """,
-        ["APEX002", "APEX003"],
-    ),
-    "a name that is looked up by a string": (
-        "from apex.optimizers import FusedAdam\nglobals()[kind](p)\n",
-        "from amp_shim.optimizers import FusedAdam\nglobals()[kind](p)\n",
-        ["APEX002"],
-    ),
-    "a name that another file takes": (
-        {"a.py": "from apex.optimizers import FusedAdam\n", "b.py": "from a import *\nFusedAdam\n"},
-        "from amp_shim.optimizers import FusedAdam\n",
-        ["APEX002"],
-    ),
-}
-
-UNCHANGED = {
-    "a fallback for a part that apex still has": """
-        try:
-            from apex.normalization import FusedLayerNorm as Norm
-        except ImportError:
-            from torch.nn import LayerNorm as Norm
-        Norm(3)
-    """,
-    "all uses inside the guard": """
-        def fast(x):
-            try:
-                from apex.contrib import xentropy
-                return xentropy.SoftmaxCrossEntropyLoss.apply(x)
-            except ImportError:
-                return None
-    """,
-    "a probe": """
-        try:
-            import apex
-            FOUND = True
-        except ImportError:
-            FOUND = False
-    """,
-    "an optional part": """
-        try:
-            from apex.optimizers import FusedLAMB  # APEX004
-        except ImportError:
-            pass
-        if large:
-            FusedLAMB(p)
-    """,
-    "a flag that also leads to a part with no replacement": """
-        try:
-            from apex.parallel import SyncBatchNorm  # APEX004
-            FOUND = True
-        except ImportError:
-            FOUND = False
-        if FOUND:
-            import amp_C  # APEX005
-            amp_C.multi_tensor_scale(SyncBatchNorm)
-    """,
-    "a test of sys.modules": """
-        from apex.parallel import SyncBatchNorm  # APEX004
-        assert "apex" in sys.modules, SyncBatchNorm
-    """,
-    "a subclass that calls the kernel": """
-        from apex.optimizers import FusedAdam  # APEX004
-        class Mine(FusedAdam):
-            def step(self):
-                self.multi_tensor_adam()
-    """,
-    "no replacement": """
-        from apex.multi_tensor_apply import multi_tensor_applier  # APEX005
-        from apex.contrib.optimizers import FusedAdam  # APEX005
-        from apex.parallel import Reducer  # APEX005
-        multi_tensor_applier(FusedAdam(p), Reducer(net))
-    """,
-    "an option that the shim refuses": """
-        from apex.optimizers import FusedAdam  # APEX005
-        FusedAdam(p, master_weights=True)
-    """,
-    "the project's own apex": {
-        "train.py": "from apex import parallel\nparallel.SyncBatchNorm(3)\n",
-        "apex.py": "parallel = None\n",
-    },
-    "a copy of apex": {"apex/normalization/a.py": "from apex.parallel import LARC\nLARC\n"},
-}
-
-#: Calls that torch's class would get wrong, with the line of the project that shows it.
+#: Code for which torch's counterpart would differ, and words of the reason.
 NOT_TORCH = [
-    ("optimizers.FusedAdam(p, 0.1, False)", ""),
-    ("optimizers.FusedAdam(p, bias_correction=False)", ""),
-    ("optimizers.FusedAdam(p, adam_w_mode=mode)", ""),
-    ("optimizers.FusedAdam(p, betas=(0, 0.9))", ""),
-    ("optimizers.FusedAdam(p, **options)", ""),
-    ("optimizers.FusedAdam(p)", "o.load_state_dict(saved)"),
-    ("optimizers.FusedAdam(p)", "net.half()"),
-    ("optimizers.FusedAdam(p)", "amp.initialize(net, o, opt_level=level)"),
-    ("optimizers.FusedAdam(p)", "o.param_groups[0]['step']"),
-    ("optimizers.FusedAdam(p)", "import amp_shim\nisinstance(o, amp_shim.optimizers.FusedAdam)"),
-    ("optimizers.FusedSGD(p, 0.1, momentum=0.9)", ""),
-    ("normalization.FusedLayerNorm(3)", "isinstance(layer, nn.LayerNorm)"),
-    ("normalization.FusedLayerNorm(3, 1e-5, True, False)", ""),
-    ("normalization.FusedRMSNorm(3)", ""),
-    ("parallel.DistributedDataParallel(net, delay_allreduce=True)", ""),
-    ("parallel.DistributedDataParallel(net)", "net.disable_allreduce()"),
-    ("parallel.convert_syncbn_model(net)", ""),
+    (f"{ADAM}, 0.1, False)", "not all named"),
+    (f"{ADAM}, **options)", "not all named"),
+    (f"{ADAM}, bias_correction=False)", "this `bias_correction`"),
+    (f"{ADAM}, adam_w_mode=mode)", "this `adam_w_mode`"),
+    (f"{ADAM}, max_grad_norm=1.0)", "this `max_grad_norm`"),
+    (f"{ADAM})\napex.optimizers.FP16_Optimizer(o)", "leaves the code"),
+    (f"{ADAM}, betas=(0, 0.9))", "not both floats"),
+    (f"def resume(it):\n    it.load_state_dict(saved)\n{ADAM})\nresume(o)", "cannot resume"),
+    (f"{ADAM})\nunknown.restore(o)", "leaves the code"),
+    (f"{ADAM})\nnet.half()", "half weights"),
+    (f"{ADAM})\nnet.to(torch.bfloat16)", "half weights"),
+    (f"from amp_shim import amp\n{ADAM})\namp.initialize(net, o)", "amp, which has not gone"),
+    (f"{ADAM})\no.param_groups[0]['step']", "no `step`"),
+    (f"{ADAM})\nisinstance(o, apex.optimizers.FusedAdam)", "can tell"),
+    ("o = apex.optimizers.FusedSGD(p, 1) if a else mine(p)\no.zero_grad()", "leaves zeros"),
+    ("apex.optimizers.FusedSGD(p, 1, wd_after_momentum=True)", "this `wd_after_momentum`"),
+    (f"{NORM}(3)\nisinstance(layer, torch.nn.LayerNorm)", "can tell"),
+    (f"torch.nn.LayerNorm(3)\nisinstance(layer, {NORM})", "would also match"),
+    (f"{NORM}(3)\ntype(layer).__name__ == 'LayerNorm'", "name of the layer's class"),
+    (f"import transformers\n{NORM}(3)\ntransformers.Trainer(net)", "this library"),
+    (f"{NORM}(3, 1e-5, True, False)", "not all named"),
+    ("apex.normalization.FusedRMSNorm(3)", "nothing that does the same"),
+    ("layer = apex.parallel.SyncBatchNorm\nlayer(3, fuse_relu=True)", "this `fuse_relu`"),
+    (f"torch.optim.SGD(net.parameters())\n{CONVERT}", "misses apex's new layers"),
+    (f"import timm\ntimm.prepare(net)\n{CONVERT}", "misses apex's new layers"),
+    (f"def freeze():\n    net.bn.weight.requires_grad = False\nfreeze()\n{CONVERT}", "freezing"),
+    (f"def convert(net):\n    {CONVERT}net.bn.eval()\nconvert(net)", "freezing"),
+    (DDP, "no training pass"),
+    (f"{DDP}with torch.no_grad():\n    m(x)", "no training pass"),
+    (f"{DDP}m.module.head(m(x)).sum().backward()", "past the wrapper"),
+    (f"net = make()\n{DDP}(m(x) + net(x)).sum().backward()", "past the wrapper"),
+    (f"{DDP}(m(x, 'a') + m(x, 'b')).sum().backward()", "several forward passes"),
+    (f"{DDP}for _ in steps:\n    x = m(x)\nx.backward()", "several forward passes"),
+    (f"{DDP}m(x).backward(retain_graph=True)", "only one backward pass"),
+    (f"{DDP}{STEP}m.disable_allreduce()", "no `disable_allreduce`"),
+    (f"{DDP}{STEP}torch.utils.checkpoint.checkpoint(f, x)", "checkpointing"),
+    (f"{DDP}{STEP}isinstance(m, apex.parallel.DistributedDataParallel)", "can tell"),
+    ("apex.parallel.DistributedDataParallel(net, gradient_average=False)", "`gradient_average`"),
+    ("apex.fp16_utils.to_python_float([1.0])", "may be a list"),
+]
+#: Code that comes near one of those.
+TORCH = [
+    f"{ADAM})\nnet.load_state_dict(saved)\ntorch.optim.lr_scheduler.StepLR(o, 1)",
+    f"{ADAM})\ns = torch.amp.GradScaler()\ntorch.autocast('cuda', torch.float16)\ns.step(o)",
+    f"{NORM}(3)\nisinstance(layer, (torch.nn.LayerNorm, {NORM}))",
+    f"{NORM}(3)\n'LayerNorm' in type(layer).__name__",
+    f"import transformers\n{NORM}(3)\ntransformers.BertTokenizer()",
+    f"{CONVERT}net.bn.eval()\ntorch.optim.SGD(net.parameters())",
+    f"if test:\n    net.eval()\nelse:\n    {CONVERT}",
+    f"{DDP}{STEP}with torch.no_grad():\n    y = m.module.decode(m(x))\nm.module.state_dict()",
+    f"{DDP}for x in data:\n    y = m(x)\n    if y.isnan():\n        continue\n    y.backward()",
 ]
 
 
-@pytest.mark.parametrize("name", REWRITTEN)
-def test_rewritten(tmp_path, name):
-    before, after, notes = REWRITTEN[name]
-    result = assert_rewritten(tmp_path, before, after, CODES)
-    assert sorted(note.code for note in result.notes) == notes
+def fixed(root, code, **options):
+    files = {"train.py": f"import torch\nimport apex\n{code}\n"}
+    result = harness.fix(root, files, CODES, **options)
     assert result.remaining == []
+    reasons = " ".join(note.message for note in result.notes if note.code == "APEX002")
+    return result.files["train.py"], reasons
 
 
-@pytest.mark.parametrize("name", UNCHANGED)
-def test_unchanged(tmp_path, name):
-    assert_marked(tmp_path, UNCHANGED[name], CODES)
-    assert_rewritten(tmp_path, UNCHANGED[name], None, CODES)
+@pytest.mark.parametrize(
+    "case", harness.load(CASES / "apex_parts.toml", CASES / "apex_remains.toml")
+)
+def test_case(case, tmp_path):
+    harness.verify(case, tmp_path)
 
 
-@pytest.mark.parametrize(("call", "elsewhere"), NOT_TORCH)
-def test_the_shim_where_torch_differs(tmp_path, call, elsewhere):
-    files = {"a.py": f"import apex\napex.{call}\n", "b.py": elsewhere}
-    expected = f"import amp_shim.{call.partition('.')[0]}\namp_shim.{call}\n"
-    assert_rewritten(tmp_path, files, expected, CODES)
+@pytest.mark.parametrize(("code", "reason"), NOT_TORCH)
+def test_the_shim_where_torch_differs(tmp_path, code, reason):
+    text, reasons = fixed(tmp_path, code)
+    assert text.endswith(code.replace("apex.", "amp_shim.") + "\n")
+    assert reason in reasons
 
 
-def test_to_shim_never_chooses_torch(tmp_path):
-    before = "from apex.normalization import FusedLayerNorm\nFusedLayerNorm(3)\n"
-    assert_rewritten(tmp_path, before, before.replace("apex", "amp_shim"), CODES, to="shim")
+@pytest.mark.parametrize("code", TORCH)
+def test_torch_where_nothing_differs(tmp_path, code):
+    text, reasons = fixed(tmp_path, code)
+    assert (reasons, "apex" in text, "amp_shim" in text) == ("", False, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"to": "shim"}, "needs amp-shim"), ({"device_type": "cpu"}, "the CPU")]
+)
+def test_options_that_rule_out_torch(tmp_path, options, reason):
+    text, reasons = fixed(tmp_path, CONVERT, **options)
+    assert "amp_shim.parallel.convert_syncbn_model" in text
+    assert reason in reasons
 
 
 def test_a_target_too_old_for_the_shim(tmp_path):
-    shipped = "from apex.optimizers import FusedLAMB\nFusedLAMB(p)\n"
-    [left] = assert_rewritten(tmp_path, shipped, None, CODES, target_torch=(1, 13)).remaining
-    removed = "from apex.parallel import SyncBatchNorm\nSyncBatchNorm(3)\n"
-    [note] = migrate(tmp_path, removed, CODES, target_torch=(1, 13))[1].notes
+    shipped = {"a.py": "from apex.optimizers import FusedLAMB\nFusedLAMB(p)\n"}
+    [left] = harness.fix(tmp_path, shipped, CODES, target_torch=(1, 13)).remaining
     assert "torch 2.4" in left.message
-    assert "torch 2.4" in note.message
+    assert "torch 2.4" in fixed(tmp_path, CONVERT, target_torch=(1, 13))[1]
+
+
+def test_what_still_speaks_of_apex_is_named(tmp_path):
+    others = {
+        "requirements.txt": "torch\napex==0.1\napex-charts\n",
+        "docker/Dockerfile": "# apex\nRUN git clone https://github.com/NVIDIA/apex\n",
+        "scripts/setup.sh": "pip install ./apex\npython train.py --apex\n",
+    }
+    harness.write(tmp_path, others)
+    code = "from apex import amp\nrun()  # needs Apex\nuse_apex('apex', help='use apex')\n# capex\n"
+    notes = harness.fix(tmp_path, {"train.py": code}, "APEX").notes
+    assert sorted((note.path.name, note.line) for note in notes) == [
+        ("Dockerfile", 2),
+        ("requirements.txt", 2),
+        ("setup.sh", 1),
+        ("train.py", 1),
+        ("train.py", 2),
+    ]

@@ -34,7 +34,7 @@ _PRIVATE = ("_amp_stash", "_lazy_init_maybe_master_weights")
 
 def go_native(files: Sequence[AmpFile], program: Program, options: Options) -> Patch:
     patch = Patch(program)
-    answers = {file: unimport.known_answers(file) for file in files}
+    answers = {file: unimport.known_answers(file, program) for file in files}
     if uses := [use for file in files for use in file.uses if use.member]:
         known = {test: answer for found in answers.values() for test, answer in found.items()}
         _rewrite(uses, known, Spelling(options, patch))

@@ -3,213 +3,218 @@
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
-from codemods.edits import Code, Insert, Replace, Unwrap
-from codemods.migration.apex.uses import AmpFile, member_of_amp
-from codemods.migration.patch import Patch, is_probe
-from codemods.program.conditions import simplified
-from codemods.program.names import import_path, qualified, within
-from codemods.program.scopes import Try, bound_name
-from codemods.program.syntax import flatten, is_constant, is_load, last_name
+from codemods.edits import Replace, Unwrap
+from codemods.migration.apex.mentions import speaks_of_apex
+from codemods.migration.patch import Patch
+from codemods.program.program import Program
+from codemods.program.scopes import Try
+from codemods.program.syntax import (
+    arguments,
+    calls_under,
+    flatten,
+    is_constant,
+    is_pure,
+    is_store,
+    last_name,
+    parts,
+)
 
-_AMP_SWITCH = re.compile(r"(?i)fp16|half|mixed|(?:\b|_)amp\b.*=")
+_IMPORT_ERRORS = frozenset({"ImportError", "ModuleNotFoundError"})
+_CATCHES = _IMPORT_ERRORS | {"Exception", "BaseException"}
+_EXITS = ("builtins.exit", "builtins.quit", "os._exit", "sys.exit")
+_IMPORTERS = ("builtins.__import__", "importlib.import_module")
+_SHELLS = ("os.system", "os.popen", "os.chdir", "pip.", "subprocess.")
+#: Functions and methods of the standard library that show a message.
+_MESSAGES = _CATCHES | set(
+    "critical debug error exception info print print_exc warn warning write".split()
+)
 
 
-def guard_of(file: AmpFile, alias: ast.alias) -> Try | None:
-    statement = file.module.statement(alias)
-    parent = file.module.parent(statement)
-    return parent if isinstance(parent, Try) and statement in parent.body else None
+class Guard(NamedTuple):
+    """A ``try`` that catches a failed import, or a ``with suppress(ImportError)``."""
+
+    node: Try | ast.With
+    handlers: tuple[ast.ExceptHandler, ...]
+
+    @property
+    def fallback(self) -> list[ast.stmt]:
+        """What runs when the import fails."""
+        return [statement for handler in self.handlers for statement in handler.body]
+
+    @property
+    def imports(self) -> list[ast.alias]:
+        statements = flatten(self.node.body)
+        return [
+            a for s in statements if isinstance(s, ast.Import | ast.ImportFrom) for a in s.names
+        ]
 
 
-def other_imports(file: AmpFile, guard: Try) -> list[ast.alias]:
-    found = (a for s in flatten(guard.body) for a in getattr(s, "names", ()))
-    return [alias for alias in found if isinstance(alias, ast.alias) and alias not in file.imports]
+def guard_of(program: Program, node: ast.AST) -> Guard | None:
+    """The guard around an import."""
+    for outer in program.ancestors(node):
+        if isinstance(outer, Try) and node in outer.body:
+            if handlers := tuple(h for h in outer.handlers if not h.type or _catches(h.type)):
+                return Guard(outer, handlers)
+        elif isinstance(outer, ast.With) and any(map(_suppresses, outer.items)):
+            return Guard(outer, ())
+        node = outer
+    return None
 
 
-def flags_of(guard: Try) -> list[ast.Name]:
-    """The variables in which a guard records whether its import worked."""
-    arms = [guard.body, guard.orelse, *(handler.body for handler in guard.handlers)]
+def guards_of(program: Program, imports: Iterable[ast.alias]) -> list[Guard]:
+    return list(dict.fromkeys(filter(None, (guard_of(program, alias) for alias in imports))))
+
+
+def _catches(node: ast.expr) -> bool:
+    return any(last_name(part) in _CATCHES for part in parts(node))
+
+
+def _suppresses(item: ast.withitem) -> bool:
+    return last_name(item.context_expr) == "suppress" and _catches(item.context_expr)
+
+
+def stops(program: Program, block: list[ast.stmt]) -> bool:
+    """Whether a block ends in an exception or an exit."""
+    match block[-1:]:
+        case [ast.Raise() | ast.Assert(ast.Constant(False))]:
+            return True
+        case [ast.Expr(ast.Call(func))]:
+            return program.qualified(func) in _EXITS
+    return False
+
+
+def flags_of(program: Program, guard: Guard) -> list[ast.Name]:
+    """The assignments in which a guard records whether its import worked."""
+    arms = [*guard.node.body, *getattr(guard.node, "orelse", []), *guard.fallback]
+    targets = (n for s in arms if isinstance(s, ast.Assign) for t in s.targets for n in parts(t))
     return [
         target
-        for statement in (s for arm in arms for s in arm)
-        for target, value in _pairs(statement)
-        if is_constant(value, True, False, 0, 1)
+        for target in targets
+        if isinstance(target, ast.Name)
+        and is_store(target)
+        and is_constant(program.assigned(target), True, False, 0, 1)
     ]
 
 
-def keep_package(file: AmpFile, patch: Patch) -> None:
-    """Turn ``import apex.amp`` into ``import apex`` where the rest of apex is still needed."""
-    for alias in file.shared_imports:
-        patch.add(Insert(file.module.statement(alias), "import apex"))
-        patch.remove(alias)
-
-
-def note_flags(file: AmpFile, guard: Try, patch: Patch) -> None:
-    for flag in flags_of(guard)[:1]:
-        if other_imports(file, guard):
-            patch.note(
-                guard,
-                f"`{flag.id}` now depends on the other imports of this `try` alone; "
-                "check that no test of it that is left switches mixed precision off",
-            )
-        else:
-            patch.note(
-                guard,
-                f"`{flag.id}` now always says that amp is there, so what it guards runs in "
-                "mixed precision on machines that lacked apex too",
-            )
-
-
-def drop_stand_ins(guard: Try, name: str | None, patch: Patch) -> None:
-    """Remove the ``amp = None`` of a handler that outlives the import of amp."""
-    for statement in (s for handler in guard.handlers for s in handler.body):
-        pairs = list(_pairs(statement))
-        kept = [(target, value) for target, value in pairs if target.id != name]
-        if len(kept) == len(pairs):
-            continue
-        if kept:
-            lines = (f"{target.id} = {ast.unparse(value)}" for target, value in kept)
-            patch.add(Replace(statement, "\n".join(lines)))
-        else:
-            patch.remove(statement)
-
-
-def stand_ins(file: AmpFile, alias: ast.alias) -> list[ast.AST]:
-    """The other bindings of an imported name, leaving out imports of the same thing."""
-    bindings = file.module.bindings(bound_name(alias) or "", alias)
-    return [node for node in bindings if not isinstance(node, ast.alias)]
-
-
-def _pairs(statement: ast.stmt) -> Iterator[tuple[ast.Name, ast.expr]]:
-    for target in statement.targets if isinstance(statement, ast.Assign) else ():
-        assert isinstance(statement, ast.Assign)
-        pairs = [(target, statement.value)]
-        if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
-            pairs = list(zip(target.elts, statement.value.elts, strict=False))
-        yield from ((name, value) for name, value in pairs if isinstance(name, ast.Name))
-
-
-def probes(file: AmpFile) -> dict[ast.expr, bool]:
-    """The tests of whether apex is installed, each with its answer if it is.
-
-    Where the file needs more of apex than amp, only those that guard nothing but amp are ours.
-    """
-    module = file.module
-    found: dict[ast.expr, bool] = {}
-    packages = ("apex", "apex.amp", "amp_shim")
-    for test in module.nodes(ast.Compare):
-        asks = is_constant(test.left, *packages) and last_name(test.comparators[0]) == "modules"
-        if asks and isinstance(test.ops[0], ast.In | ast.NotIn):
-            found[test] = isinstance(test.ops[0], ast.In)
-    for call in module.nodes(ast.Call):
-        looks = (
-            last_name(call) == "find_spec" and call.args and is_constant(call.args[0], *packages)
-        )
-        if looks or is_probe(call):
-            found.update(presence(file, call) or {call: True})
-    found |= _shared_flag_tests(file)
-    others = (import_path(module, a) for a in module.nodes(ast.alias) if a not in file.imports)
-    if any(within(name, "apex") for name in others):
-        return {test: answer for test, answer in found.items() if _is_for_amp(file, test)}
-    return found
-
-
-def _shared_flag_tests(file: AmpFile) -> dict[ast.expr, bool]:
-    """A flag that other imports share stays false without them, and must not switch amp off."""
-    module = file.module
-    found: dict[ast.expr, bool] = {}
-    for guard in dict.fromkeys(guard_of(file, alias) for alias in file.imports):
-        if guard is None or not other_imports(file, guard):
-            continue
-        on_failure = (
-            pair for handler in guard.handlers for s in handler.body for pair in _pairs(s)
-        )
-        answers = {flag.id: True for flag in flags_of(guard)}
-        answers |= {flag.id: False for flag, value in on_failure if is_constant(value, True)}
-        for node in module.nodes(ast.Name):
-            is_flag = node.id in answers and any(
-                module.contains(guard, binding) for binding in module.bindings(node.id, node)
-            )
-            if is_flag and is_load(node) and _is_for_amp(file, node):
-                found[node] = answers[node.id]
-    return found
-
-
-def _is_for_amp(file: AmpFile, test: ast.expr) -> bool:
-    """Whether the statement of a test gives up, or leads to amp and to nothing else of apex."""
-    module, statement = file.module, file.module.statement(test)
-    names = (
-        qualified(module, node)
-        for node in ast.walk(statement)
-        if not isinstance(module.parent(node), ast.Attribute)
+def other_work(program: Program, block: Iterable[ast.stmt]) -> ast.Call | None:
+    """A call, in code for a missing apex, that neither reports that nor installs apex."""
+    calls = (s.value for s in flatten(block) if isinstance(s, ast.Expr))
+    return next(
+        (c for c in calls if isinstance(c, ast.Call) and not _is_about_apex(program, c)), None
     )
-    if any(within(name, "apex") and member_of_amp(name) is None for name in names):
-        return False
-    is_switch = isinstance(statement, ast.Assign) and _AMP_SWITCH.search(ast.unparse(statement))
-    uses_amp = any(
-        module.contains(statement, node) for node in (*file.imports, *(u.node for u in file.uses))
-    )
-    return gives_up(statement) or uses_amp or bool(is_switch)
 
 
-def presence(file: AmpFile, node: ast.expr) -> dict[ast.expr, bool]:
-    """If ``node`` is only tested for being there: that test, and its answer if it is."""
-    parent = file.module.parent(node)
-    if isinstance(parent, ast.Compare) and len(parent.ops) == 1:
-        if is_constant(parent.comparators[0], None):
-            return {parent: isinstance(parent.ops[0], ast.IsNot | ast.NotEq)}
-        return {}
-    return {node: True} if _is_tested(file, node) else {}
+def command_in(program: Program, block: Iterable[ast.stmt]) -> ast.Call | None:
+    """A shell command that does not install apex."""
+    commands = (call for call in calls_under(block) if _is_command(program, call))
+    return next((call for call in commands if not _is_about_apex(program, call)), None)
 
 
-def _is_tested(file: AmpFile, node: ast.expr) -> bool:
-    parent = file.module.parent(node)
-    if isinstance(parent, ast.BoolOp):
-        return _is_tested(file, parent)
-    return getattr(parent, "test", None) is node or _is_not(parent)
+def _is_command(program: Program, call: ast.Call) -> bool:
+    is_magic = program.module(call).source.command(call.lineno) is not None
+    return is_magic or program.qualified(call.func).startswith(_SHELLS)
 
 
-def _is_not(node: ast.AST | None) -> bool:
-    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+def _is_about_apex(program: Program, call: ast.Call) -> bool:
+    if (command := program.module(call).source.command(call.lineno)) is not None:
+        return speaks_of_apex(command)
+    texts = (n.value for a in arguments(call) for n in parts(a) if isinstance(n, ast.Constant))
+    if any(isinstance(text, str) and speaks_of_apex(text) for text in texts):
+        return True
+    return last_name(call) in _MESSAGES or program.qualified(call.func) in _EXITS
 
 
-def gives_up(statement: ast.stmt) -> bool:
-    """An ``assert``, or an ``if`` that ends the program."""
-    if not isinstance(statement, ast.If):
-        return isinstance(statement, ast.Assert)
-    last = statement.body[-1]
-    exits = isinstance(last, ast.Expr) and last_name(last.value) in ("exit", "error")
-    return exits or isinstance(last, ast.Raise)
+def is_needed(program: Program, guard: Guard, imports: Collection[ast.alias]) -> bool:
+    """Whether it has something left to catch once ``imports`` cannot fail."""
+    node = guard.node
+    if any(alias not in imports for alias in guard.imports):
+        return True
+    if isinstance(node, ast.With) and len(node.items) > 1:
+        return True
+    if isinstance(node, Try) and node.finalbody:
+        return True
+    if any(program.qualified(call.func) in _IMPORTERS for call in calls_under(node.body)):
+        return True
+    types = [handler.type for handler in node.handlers] if isinstance(node, Try) else [None]
+    names = {last_name(part) for kind in types if kind for part in parts(kind)} - {""}
+    only_imports = all(types) and names <= _IMPORT_ERRORS
+    return not (only_imports or all(_cannot_fail(program, s) for s in node.body))
 
 
-def settle(file: AmpFile, answers: Mapping[ast.expr, bool], patch: Patch) -> None:
-    """Put in the answers, and drop the branches that they rule out."""
-    module = file.module
-    for test in answers:
-        whole = test
-        while _is_not(parent := module.parent(whole)) or (
-            isinstance(parent, ast.BoolOp) and _is_tested(file, parent)
-        ):
-            assert isinstance(parent, ast.expr)
-            whole = parent
-        if parent is None or patch.is_settled(whole) or patch.is_settled(parent):
-            continue
-        _put(whole, parent, simplified(whole, answers), patch)
+def _cannot_fail(program: Program, statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign(value=ast.Constant() | ast.Name()) | ast.Return(ast.Constant()):
+            return True
+        case ast.Expr(ast.Call(func) as call):
+            is_message = last_name(call) in _MESSAGES and all(map(is_pure, arguments(call)))
+            return is_message or ".amp.register_" in program.qualified(func)
+    return isinstance(statement, ast.Import | ast.ImportFrom | ast.Global | ast.Pass)
 
 
-def _put(old: ast.expr, parent: ast.AST, new: ast.expr, patch: Patch) -> None:
-    is_decided = isinstance(new, ast.Constant) and getattr(parent, "test", None) is old
-    holds = is_constant(new, True)
-    if is_decided and isinstance(parent, ast.If):
-        if holds or parent.orelse:
-            patch.add(Unwrap(parent, "body" if holds else "orelse"))
-        else:
-            patch.remove(parent)
-    elif is_decided and isinstance(parent, ast.IfExp):
-        patch.add(Replace(parent, Code("{0}", (parent.body if holds else parent.orelse,))))
-    elif is_decided and holds and isinstance(parent, ast.Assert):
-        patch.remove(parent)
+def remove(guard: Guard, patch: Patch) -> None:
+    """Put the body of a guard in its place."""
+    node, program = guard.node, patch.program
+    is_empty = all(map(patch.is_gone, node.body)) and not getattr(node, "orelse", None)
+    if is_empty and not _has_remarks(program, guard):
+        patch.remove(node)
     else:
-        patch.add(Replace(old, ast.unparse(new)))
+        patch.add(Unwrap(node))
+
+
+def _has_remarks(program: Program, guard: Guard) -> bool:
+    """Whether its body has comments other than those that silence a linter about the import."""
+    node = guard.node
+    lines = range(node.lineno + 1, (node.body[-1].end_lineno or 0) + 1)
+    own = {statement.lineno for statement in node.body}
+    comments = (
+        text.strip("# ")
+        for (line, _), text in program.module(node).comments.items()
+        if line in lines and line not in own
+    )
+    return any(not c.startswith(("noinspection", "pylint", "noqa", "type:")) for c in comments)
+
+
+def keeps_for_other_work(guard: Guard, patch: Patch) -> bool:
+    """Whether a guard must stay as it is. If so, this also tells the user."""
+    if call := other_work(patch.program, guard.fallback):
+        patch.note(
+            call,
+            "this runs only where apex is missing, so the guarded import of apex was left in; "
+            "move what you still need out of the handler, and delete the rest",
+        )
+    return call is not None
+
+
+def reword_for_shim(guard: Guard, patch: Patch) -> None:
+    """Make the messages of a guard that now imports amp_shim ask for that."""
+    program = patch.program
+    for text in _messages(guard):
+        quote = program.module(text).text(text)[-1]
+        patch.add(Replace(text, f"{quote}amp-shim is not installed{quote}"))
+
+
+def _messages(guard: Guard) -> Iterator[ast.Constant]:
+    for call in calls_under(guard.fallback):
+        if last_name(call) in _MESSAGES and len(call.args) == 1:
+            text = call.args[0]
+            if isinstance(text, ast.Constant) and speaks_of_apex(str(text.value)):
+                yield text
+
+
+def drop_stand_ins(guard: Guard, name: str, patch: Patch) -> None:
+    """Remove the ``amp = None`` of a handler that outlives the import of amp."""
+    program = patch.program
+    for statement in guard.fallback:
+        stores = [node for node in parts(statement) if is_store(node)]
+        names = [node for node in stores if isinstance(node, ast.Name)]
+        if not isinstance(statement, ast.Assign) or name not in map(last_name, names):
+            continue
+        kept = {node.id: program.assigned(node) for node in names if node.id != name}
+        lines = [f"{target} = {ast.unparse(value)}" for target, value in kept.items() if value]
+        if not kept:
+            patch.remove(statement)
+        elif len(lines) == len(kept):
+            patch.add(Replace(statement, "\n".join(lines)))

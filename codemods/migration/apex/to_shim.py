@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from codemods.edits import Insert, Replace
-from codemods.migration.apex import guards
+from codemods.edits import Insert, Replace, Unwrap
+from codemods.migration.apex import folding, guards, probes, unimport
 from codemods.migration.apex.uses import AmpFile, member_of_amp
 from codemods.migration.patch import Patch
 from codemods.program.imports import add_import
@@ -26,11 +26,31 @@ def swap_imports(file: AmpFile, patch: Patch) -> None:
     for alias in file.imports:
         if within(import_path(module, alias), "apex"):
             _swap(file, alias, patch)
-    guards.keep_package(file, patch)
+    unimport.keep_package(file, patch)
     for use in file.uses:
         _reroute(file, use.node, patch)
         _check_provided(use.node, use.member, patch)
-    guards.settle(file, guards.probes(file), patch)
+    for guard in guards.guards_of(patch.program, file.imports):
+        _update_guard(file, guard, patch)
+    folding.fold(probes.for_amp(patch.program, file), patch)
+
+
+def _update_guard(file: AmpFile, guard: guards.Guard, patch: Patch) -> None:
+    program = patch.program
+    if not any(within(import_path(file.module, alias), "apex") for alias in guard.imports):
+        return
+    is_shared = any(alias not in file.imports for alias in guard.imports)
+    unimport.note_flags(guard, is_shared, patch)
+    if is_shared:
+        return
+    if call := guards.other_work(program, guard.fallback):
+        patch.note(call, "this ran where apex was missing, and now only where amp-shim is missing")
+    elif guards.stops(program, guard.fallback) and not guards.is_needed(
+        program, guard, file.imports
+    ):
+        patch.add(Unwrap(guard.node))
+    else:
+        guards.reword_for_shim(guard, patch)
 
 
 def _swap(file: AmpFile, alias: ast.alias, patch: Patch) -> None:
@@ -39,13 +59,14 @@ def _swap(file: AmpFile, alias: ast.alias, patch: Patch) -> None:
     code = _shim_import(statement, alias)
     name = bound_name(alias) or ""
     is_unused = not any(node.id == name for node in module.nodes(ast.Name))
-    guard = guards.guard_of(file, alias)
+    guard = guards.guard_of(patch.program, alias)
     _check_provided(alias, member_of_amp(import_path(module, alias)) or "", patch)
     if alias.name == "apex" and is_unused:
-        patch.remove(alias)
-    elif guard and guards.other_imports(file, guard):
+        if not (guard and guards.keeps_for_other_work(guard, patch)):
+            patch.remove(alias)
+    elif guard and any(other not in file.imports for other in guard.imports):
         # Another import of this `try` may fail, and must not take amp with it.
-        patch.add(Insert(guard, code))
+        patch.add(Insert(guard.node, code))
         patch.remove(alias)
         guards.drop_stand_ins(guard, name, patch)
     elif len(getattr(statement, "names", ())) == 1:
@@ -53,8 +74,6 @@ def _swap(file: AmpFile, alias: ast.alias, patch: Patch) -> None:
     else:
         patch.add(Insert(statement, code))
         patch.remove(alias)
-    if guard:
-        guards.note_flags(file, guard, patch)
 
 
 def _shim_import(statement: ast.stmt, alias: ast.alias) -> str:

@@ -5,8 +5,6 @@ The names are spelled out because this package never imports amp_shim. A test co
 
 from __future__ import annotations
 
-import re
-
 from codemods.program.names import within
 
 _FP16_HELPERS = (
@@ -46,10 +44,13 @@ REFUSED_OPTIONS = {
     "DistributedDataParallel": ("allreduce_communicators", "retain_allreduce_buffers"),
     "FusedAdam": ("capturable", "master_weights"),
 }
-#: `apex` or `amp_C`, for the APEX rules to share. One literal in front keeps the search fast.
-MENTION = r"p[e_](?:(?<=ape)x|(?<=amp_)C)"
 #: The compiled extensions that scripts import, which are top-level modules.
-EXTENSIONS = ("amp_C", "apex_C")
+EXTENSIONS = tuple(
+    """amp_C apex_C fast_layer_norm fast_multihead_attn fmhalib fused_adam_cuda fused_dense_cuda
+    fused_lamb_cuda fused_layer_norm_cuda fused_weight_gradient_mlp_cuda mlp_cuda
+    scaled_masked_softmax_cuda scaled_softmax_cuda scaled_upper_triang_masked_softmax_cuda syncbn
+    xentropy_cuda""".split()
+)
 
 _REMOVED = (
     "apex.parallel",
@@ -61,6 +62,8 @@ _REMOVED = (
 _ADVICE = {
     "amp_C": "torch's _foreach operations",
     "apex_C": "torch._utils._flatten_dense_tensors",
+    "fused_adam_cuda": "torch.optim.AdamW with fused=True",
+    "fused_layer_norm_cuda": "torch.nn.functional.layer_norm",
     "apex.multi_tensor_apply": "torch's _foreach operations",
     "apex.contrib.clip_grad": "torch.nn.utils.clip_grad_norm_",
     "apex.contrib.fmha": "torch.nn.functional.scaled_dot_product_attention",
@@ -79,17 +82,8 @@ _ADVICE = {
 }
 
 
-def may_import(text: str, name: str = r"apex\b") -> bool:
-    """False for a file in which no match of ``name`` could begin the path of an import."""
-    statement = r"(?:from|import|,|^)[\s\\]*\Z"
-    starts = (match.start() for match in re.finditer(name, text))
-    return any(re.search(statement, text[max(start - 200, 0) : start]) for start in starts)
-
-
-def may_import_part(text: str) -> bool:
-    """False for a file that has no import of apex but ``from apex import amp``."""
-    more_than_amp = r"apex\b(?![ \t]+import[ \t]+amp[ \t]*[\r\n#])"
-    return may_import(text, more_than_amp) or any(name in text for name in EXTENSIONS)
+def is_apex(dotted: str) -> bool:
+    return dotted.partition(".")[0] in ("apex", *EXTENSIONS)
 
 
 def split(dotted: str) -> tuple[str, str]:

@@ -10,8 +10,9 @@ from codemods.files.walk import is_apex_package
 from codemods.migration.apex.parts import catalogue
 from codemods.program.module import Module
 from codemods.program.names import import_path, within
+from codemods.program.program import Program
 from codemods.program.scopes import bound_name
-from codemods.training.flow import is_false
+from codemods.program.syntax import is_constant, is_load, root
 
 
 class Use(NamedTuple):
@@ -34,7 +35,7 @@ class Use(NamedTuple):
             return self.dotted
         refused = catalogue.REFUSED_OPTIONS.get(self.name, ())
         for item in self.call.keywords if self.call else ():
-            if item.arg in refused and not is_false(item.value):
+            if item.arg in refused and not is_constant(item.value, False, None):
                 return f"{self.dotted}({item.arg}=...)"
         return None
 
@@ -71,40 +72,57 @@ class Import(NamedTuple):
         return list(dict.fromkeys(found))
 
 
-def apex_imports(module: Module, package: str = "apex") -> list[Import]:
+def apex_imports(program: Program, module: Module, package: str = "apex") -> list[Import]:
     """The imports of ``package``, or of an extension of apex. Names start with ``apex``."""
-    if any(map(is_apex_package, module.project.folders_from(module.path.parent))):
+    if any(map(is_apex_package, program.project.folders_from(module.path.parent))):
         return []
     found = []
     for alias in module.nodes(ast.alias):
         dotted = import_path(module, alias).removesuffix(".*")
-        root = dotted.partition(".")[0]
-        if root in (package, *catalogue.EXTENSIONS) and not _is_own(module, root):
-            dotted = "apex" + dotted.removeprefix(package) if root == package else dotted
+        top = dotted.partition(".")[0]
+        if top in (package, *catalogue.EXTENSIONS) and not _is_own(program, module, top):
+            dotted = "apex" + dotted.removeprefix(package) if top == package else dotted
             uses = tuple(_uses(module, alias, dotted))
             found.append(Import(alias, module.statement(alias), dotted, uses))
     return found
+
+
+def uses_in(program: Program, name: str) -> list[Use]:
+    """Every read of one of apex's classes or functions, or of amp_shim's, in any file."""
+    words = {name}
+    for module in program.mentioning(name):
+        words.update(a.asname for a in module.nodes(ast.alias) if a.name == name and a.asname)
+    found = {}
+    for node in (node for word in sorted(words) for node in program.named(word)):
+        package, _, rest = program.qualified(node).partition(".")
+        start = root(node)
+        is_ours = package in ("apex", "amp_shim") and rest.endswith(f".{name}")
+        if is_ours and is_load(node) and isinstance(start, ast.Name):
+            found[node] = Use(start, node, f"apex.{rest}", program.call_of(node))
+    return list(found.values())
 
 
 def is_amp(dotted: str) -> bool:
     return within(dotted, "apex.amp")
 
 
-def _is_own(module: Module, name: str) -> bool:
-    found = module.project.locate(module.path, name)
-    return found is not None and not found.is_dir()
+def _is_own(program: Program, module: Module, name: str) -> bool:
+    found = program.project.locate(module.path, name)
+    return found is not None and not (found.is_dir() and name == "apex")
 
 
 def _uses(module: Module, alias: ast.alias, dotted: str) -> Iterator[Use]:
     name = bound_name(alias)
     if isinstance(module.parent(alias), ast.Import) and alias.asname is None:
         dotted = dotted.partition(".")[0]
-    for root in module.nodes(ast.Name):
-        if root.id == name and not isinstance(root.ctx, ast.Store):
-            if alias in module.bindings(root.id, root):
-                yield _use(module, root, dotted)
-        elif name == "*" and _is_exported(dotted, root.id) and not module.bindings(root.id, root):
-            yield _use(module, root, f"{dotted}.{root.id}")
+    for start in module.nodes(ast.Name):
+        if start.id == name and not isinstance(start.ctx, ast.Store):
+            if alias in module.bindings(start.id, start):
+                yield _use(module, start, dotted)
+        elif (
+            name == "*" and _is_exported(dotted, start.id) and not module.bindings(start.id, start)
+        ):
+            yield _use(module, start, f"{dotted}.{start.id}")
 
 
 def _is_exported(package: str, name: str) -> bool:
@@ -113,8 +131,8 @@ def _is_exported(package: str, name: str) -> bool:
     return name in catalogue.STAR_GAPS or catalogue.is_provided(f"{package}.{name}")
 
 
-def _use(module: Module, root: ast.Name, dotted: str) -> Use:
-    node: ast.Name | ast.Attribute = root
+def _use(module: Module, start: ast.Name, dotted: str) -> Use:
+    node: ast.Name | ast.Attribute = start
     while isinstance(parent := module.parent(node), ast.Attribute):
         node, dotted = parent, f"{dotted}.{parent.attr}"
-    return Use(root, node, dotted, module.call_of(node))
+    return Use(start, node, dotted, module.call_of(node))

@@ -1,0 +1,53 @@
+"""Answer the tests for apex that a migration left in the other files of its program."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.findings import Finding
+from codemods.migration.apex import folding, guards, probes
+from codemods.migration.apex.parts.groups import Group, groups
+from codemods.migration.patch import Patch
+from codemods.program.program import Program
+
+_STAYS = (
+    "the program still imports other parts of apex, so this test for apex stays; check that it "
+    "does not switch mixed precision off"
+)
+
+
+def answer(program: Program, code: str) -> Iterator[Finding]:
+    modules = program.mentioning("apex")
+    found = [group for module in modules for group in groups(program, module)]
+    needs_apex = not all(group.is_probe or group.has_fallback for group in found)
+    for module in modules:
+        answers = probes.in_module(program, module)
+        guarded = [group for group in found if group.module is module and _asks_for_apex(group)]
+        places = [*answers, *(group.imports[0].statement for group in guarded)]
+        if not places or module.path not in program.project.targets:
+            continue
+        if needs_apex:
+            yield from (module.finding(place, "APEX003", _STAYS) for place in places)
+        elif (patch := _answered(program, answers, guarded)).edits:
+            fix = patch.finish("removed a test for apex, which the program no longer needs")
+            yield module.finding(places[0], code, "apex is no longer needed", fix)
+
+
+def _asks_for_apex(group: Group) -> bool:
+    return group.is_probe and all(item.dotted == "apex" for item in group.imports)
+
+
+def _answered(program: Program, answers: dict[ast.expr, bool], guarded: list[Group]) -> Patch:
+    patch = Patch(program)
+    for group in guarded:
+        aliases = [item.alias for item in group.imports]
+        for guard in group.guards:
+            if guards.is_needed(program, guard, aliases):
+                continue
+            if not guards.other_work(program, guard.fallback):
+                for alias in guard.imports:
+                    patch.remove(alias)
+                guards.remove(guard, patch)
+    folding.fold(answers, patch)
+    return patch

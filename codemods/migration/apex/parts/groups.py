@@ -1,0 +1,104 @@
+"""Imports that succeed or fail together, and what the code does when they fail."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from codemods.migration.apex.guards import Guard, guard_of, guards_of, stops
+from codemods.migration.apex.parts import catalogue
+from codemods.migration.apex.parts.uses import Import, apex_imports
+from codemods.program.module import Module
+from codemods.program.program import Program
+from codemods.program.scopes import Function, bound_name
+from codemods.program.syntax import is_store, last_name
+
+
+class Group(NamedTuple):
+    """Imports that share a statement, a variable or a guard, and so change together."""
+
+    program: Program
+    module: Module
+    imports: tuple[Import, ...]
+
+    @property
+    def guards(self) -> list[Guard]:
+        return guards_of(self.program, self.aliases)
+
+    @property
+    def aliases(self) -> list[ast.alias]:
+        return [item.alias for item in self.imports]
+
+    @property
+    def soft_guards(self) -> list[Guard]:
+        """The guards after which the program goes on without apex."""
+        return [guard for guard in self.guards if not stops(self.program, guard.fallback)]
+
+    @property
+    def names(self) -> set[str]:
+        return {bound_name(item.alias) or "" for item in self.imports}
+
+    @property
+    def flags(self) -> set[str]:
+        """What its guards assign or define, by which later code can tell how the import went."""
+        nodes = [node for guard in self.soft_guards for node in ast.walk(guard.node)]
+        defined = {node.name for node in nodes if isinstance(node, ast.ClassDef | Function)}
+        return (defined | set(map(last_name, filter(is_store, nodes)))) - self.names - {""}
+
+    @property
+    def is_probe(self) -> bool:
+        """Whether it is only there to find out if apex is installed."""
+        if not self.soft_guards or any(item.uses or item.parts for item in self.imports):
+            return False
+        return bool(self.flags) or self.module.function(self.imports[0].alias) is not None
+
+    @property
+    def has_fallback(self) -> bool:
+        """Whether the code has its own answer to a missing apex, for everything that it uses."""
+        used = [item for item in self.imports if item.uses]
+        return bool(used) and all(self._falls_back(item) for item in used)
+
+    @property
+    def uses_removed_part(self) -> bool:
+        return any(
+            catalogue.is_removed(name)
+            for item in self.imports
+            for name in (item.dotted, *(use.dotted for use in item.uses))
+        )
+
+    def _falls_back(self, item: Import) -> bool:
+        module, guard = self.module, guard_of(self.program, item.alias)
+        if guard is None or guard not in self.soft_guards:
+            return False
+        if all(module.contains(guard.node, use.node) for use in item.uses):
+            return True
+        rivals = module.bindings(bound_name(item.alias) or "", item.alias)
+        return any(
+            node not in self.aliases and not _is_placeholder(module, node) for node in rivals
+        )
+
+
+def groups(program: Program, module: Module) -> Iterator[Group]:
+    pending = apex_imports(program, module)
+    ties = {item.alias: _ties(program, item) for item in pending}
+    while pending:
+        members = [pending.pop(0)]
+        for member in members:
+            joined = [other for other in pending if ties[other.alias] & ties[member.alias]]
+            pending = [other for other in pending if other not in joined]
+            members += joined
+        yield Group(program, module, tuple(sorted(members, key=lambda item: item.alias.lineno)))
+
+
+def _ties(program: Program, item: Import) -> set[object]:
+    name, guard = bound_name(item.alias) or "", guard_of(program, item.alias)
+    scope = program.module(item.alias).scope(item.alias)
+    variable = (scope.owner(name), name) if name != "*" else item.alias
+    return {item.statement, variable, guard.node if guard else item.statement}
+
+
+def _is_placeholder(module: Module, binding: ast.AST) -> bool:
+    """``FusedAdam = None`` only keeps the name bound."""
+    value = getattr(module.parent(binding), "value", None)
+    return isinstance(binding, ast.Name) and isinstance(value, ast.Constant)
