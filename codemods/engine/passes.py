@@ -23,7 +23,7 @@ def check(
     progress: Callable[[], None] = lambda: None,
 ) -> Result:
     checker = Checker(project, rules, options._replace(fixing=False))
-    with limits.room_to_recurse():
+    with limits.room_for_trees():
         results = [*checker.files(project.targets, jobs, progress).values(), checker.program()]
     found = {f for checked in results for f in checked.findings if not is_note(f.code)}
     return Result(
@@ -43,7 +43,7 @@ def migrate(
 ) -> Result:
     """Lines in the result are those of the new text, or else of the text that it started from."""
     rounds = Rounds(Checker(project, rules, options))
-    with limits.room_to_recurse():
+    with limits.room_for_trees():
         rounds.fix_program()
         still_changing = rounds.fix_files(jobs, progress)
         result = rounds.result(as_written)

@@ -49,5 +49,5 @@ def _end_with_parent() -> None:
 
 
 def _do(path: Path) -> Any:
-    with limits.room_to_recurse():
+    with limits.room_for_trees():
         return _task(path)

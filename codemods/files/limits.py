@@ -6,6 +6,7 @@ libcst's parser overflows the C stack on code that ``ast`` accepts, so the refus
 from __future__ import annotations
 
 import ast
+import gc
 import symtable
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,18 @@ def room_to_recurse() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(before)
+
+
+@contextmanager
+def room_for_trees() -> Iterator[None]:
+    """Also collect garbage less often. By default that is a third of the time on a large tree."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        with room_to_recurse():
+            yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def parse(text: str) -> ast.Module:

@@ -46,6 +46,7 @@ class Project:
         self._imports: dict[tuple[Path, str], Path | None] = {}
         self._imported: dict[Path, frozenset[Path]] = {}
         self._importers: dict[Path, frozenset[Path]] = {}
+        self._candidates: dict[Path, list[Source]] = {}
         self._import_paths: dict[Path, list[Path]] = {}
         # While anything holds a module it is the only one for its file, so its nodes stay valid.
         self._modules: WeakValueDictionary[Path, Module] = WeakValueDictionary()
@@ -125,6 +126,7 @@ class Project:
         self._failures.pop(source.path, None)
         self._imported.pop(source.path, None)
         self._importers.clear()
+        self._candidates.clear()
         vars(self).pop("_all_sources", None)
         # What is known about any module may rest on the old text of this one.
         self.forget_modules()
@@ -169,13 +171,27 @@ class Project:
 
     def importers_of(self, path: Path) -> frozenset[Path]:
         if path not in self._importers:
-            dotted = (path.parent if path.stem == "__init__" else path.with_suffix("")).parts
+            module = path.parent if path.stem == "__init__" else path.with_suffix("")
+            sources = self._able_to_import(module)
             self._importers[path] = frozenset(
-                source.path
-                for source in self._all_sources
-                if _may_spell(source, dotted) and path in self.imported_by(source.path)
+                source.path for source in sources if path in self.imported_by(source.path)
             )
         return self._importers[path]
+
+    def _able_to_import(self, module: Path) -> list[Source]:
+        """An import spells each name on the way from the importer's own folders to the module."""
+        if module == self.root or not module.is_relative_to(self.root):
+            return self._all_sources
+        if module not in self._candidates:
+            name, inside = module.name, module.parts
+            self._candidates[module] = [
+                source
+                for source in self._able_to_import(module.parent)
+                if name in _SOURCE_FOLDERS
+                or source.path.parts[: len(inside)] == inside
+                or name in source.text
+            ]
+        return self._candidates[module]
 
     def locate(self, importer: Path, dotted: str, level: int = 0) -> Path | None:
         """The file or folder that an import means, or None if it is not the project's."""
@@ -233,19 +249,6 @@ class Project:
             return path
         real, root = Path(os.path.realpath(path)), os.path.realpath(self.root)
         return self.root / real.relative_to(root) if real.is_relative_to(root) else path
-
-
-def _may_spell(importer: Source, dotted: tuple[str, ...]) -> bool:
-    """An import names each folder between the importer's own folders and the module."""
-    folder = importer.path.parts[:-1]
-    if folder[: len(dotted)] == dotted:
-        return True  # `from . import name`
-    if dotted[-1] not in importer.text:
-        return False
-    below = (part for end, part in enumerate(dotted, 1) if dotted[:end] != folder[:end])
-    return all(
-        part in importer.text or part in (*_SOURCE_FOLDERS, importer.path.name) for part in below
-    )
 
 
 def _imported_modules(node: ast.AST) -> Iterator[tuple[int, str]]:
