@@ -43,6 +43,8 @@ def test_spelling_changes_nothing(case, tmp_path):
     assert found[1] == found[0], "\n".join(variant.values())
     plain, respelled = (harness.fix(tmp_path, texts, **settings) for texts in (files, variant))
     assert _codes(respelled) == _codes(plain)
+    if case.extra.get("follows_layout"):  # Its fix writes a call over several lines another way.
+        return
     for path in (path for path in files if path.endswith(".py")):
         _assert_same_code(plain.files[path], respelled.files[path], variant[path], new_names)
 

@@ -12,7 +12,8 @@ with torch.autocast("cuda", enabled=False):
 ```
 
 The rule follows calls back to an autocast block, and takes every network's `forward` to run under
-autocast if its program uses float16. There is no fix, since the sigmoid may be anywhere.
+autocast if its program uses float16. On apex or `amp_shim` it reports only a float16 input. There
+is no fix, since the sigmoid may be anywhere.
 """
 
 from __future__ import annotations
@@ -21,28 +22,35 @@ from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
-from codemods.program.names import qualified
-from codemods.program.program import Program
-from codemods.training.flow import mentions
+from codemods.program.program import Program, spelled
+from codemods.program.syntax import (
+    argument,
+)
+from codemods.training.autocast import Autocast
+from codemods.training.dtypes import Dtypes
 
 CODE = "AMP007"
 TRIGGERS = ("BCELoss", "binary_cross_entropy")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.autocast import Reach
-
-    reach = Reach(module, half_only=False)
-    for node in mentions(module, ("BCELoss", "binary_cross_entropy")):
-        call, origin = module.call_of(node), qualified(module, node) or ""
-        if call is None or not origin.startswith("torch.nn."):
-            continue
-        name = origin.rpartition(".")[2]
-        is_class = name == "BCELoss"
-        if reach.covers_calls_of(call) if is_class else reach.covers(call):
-            safe = "BCEWithLogitsLoss" if is_class else "binary_cross_entropy_with_logits"
-            message = (
-                f"{name} raises under CUDA autocast; use {safe} on the logits, or compute it in "
-                "float32 under autocast(enabled=False)"
-            )
-            yield module.finding(call, CODE, message)
+    autocast, dtypes = program.cached(Autocast), program.cached(Dtypes)
+    for name, safe in zip(
+        TRIGGERS, ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"), strict=True
+    ):
+        for call in filter(None, map(module.call_of, spelled(module, name))):
+            if not program.qualified(call.func).startswith("torch.nn."):
+                continue
+            uses = autocast.calls_of(call) if name == "BCELoss" else [call]
+            if any(
+                dtypes.is_half(argument(use, "input", 0) or use)
+                if region.is_apex
+                else region.may_be_half or not region.is_cpu
+                for use in uses
+                for region in autocast.regions(use)
+            ):
+                message = (
+                    f"{name} raises under mixed precision on CUDA; use {safe} on the logits, or "
+                    "compute it in float32 under autocast(enabled=False)"
+                )
+                yield module.finding(call, CODE, message)

@@ -19,65 +19,80 @@ where the project tests for the old class with `isinstance`.
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
 
 from codemods.edits import Append, Code, Edit, Remove, Replace
 from codemods.findings import Finding, Fix, Options
-from codemods.program.exports import is_used_outside
+from codemods.program.exports import is_unused
 from codemods.program.imports import library_name
 from codemods.program.module import Module
-from codemods.program.names import import_path, qualified
-from codemods.program.program import Program
-from codemods.program.scopes import Function, Try, bound_name
-from codemods.training.flow import is_false, keyword, last_name, mentions, rebuilt_call
+from codemods.program.names import import_path
+from codemods.program.program import Program, spelled
+from codemods.program.scopes import Function, Try
+from codemods.program.syntax import (
+    argument,
+    arguments,
+    is_constant,
+    is_load,
+    is_store,
+    last_name,
+    root,
+)
 
 CODE = "AMP009"
 TRIGGERS = ("cuda",)
 _SINCE = {"autocast": (2, 3), "GradScaler": (2, 3), "custom_fwd": (2, 4), "custom_bwd": (2, 4)}
 #: Fields of a node in which the class is only looked at.
 _INERT = ("annotation", "returns", "slice", "test")
-_OLD = r"torch\.cuda\.amp(?:\.(?:autocast_mode|grad_scaler))?\.(\w+)"
+_OLD = {
+    f"torch.cuda.amp{inner}.{name}": name
+    for inner in ("", ".autocast_mode", ".grad_scaler")
+    for name in _SINCE
+}
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
     if options.to == "shim" or not options.supports(2, 3):
         return
-    for node in mentions(module, _SINCE):
-        name = _old_name(module, node)
-        if name and options.supports(*_SINCE[name]) and _warns(module, node, name):
+    for node in (node for word in _SINCE for node in spelled(module, word) if is_load(node)):
+        name = _old_name(program, node)
+        if name and options.supports(*_SINCE[name]) and _warns(program, node, name):
             message = f"torch.cuda.amp.{name} is deprecated; use torch.amp.{name} with 'cuda'"
-            yield module.finding(node, CODE, message, _fix(module, node, name))
+            fix = _fix(program, node, name) if options.fixing else None
+            yield module.finding(node, CODE, message, fix)
     for alias in module.nodes(ast.alias):
-        if _is_leftover(module, alias):
+        if _is_leftover(program, alias):
             fix = Fix("removed an unused import of torch.cuda.amp", {module.path: [Remove(alias)]})
             yield module.finding(alias, CODE, "this import of torch.cuda.amp is unused", fix)
 
 
-def _old_name(module: Module, node: ast.Name | ast.Attribute) -> str | None:
+def _bindings(module: Module, node: ast.expr) -> list[ast.AST]:
+    return module.bindings(last_name(root(node)), node)
+
+
+def _old_name(program: Program, node: ast.expr) -> str | None:
     """Only the file's own imports count: behind another file's name may be a wrapper."""
-    root = next((n for n in ast.walk(node) if isinstance(n, ast.Name)), None)
-    bindings = module.bindings(root.id, root) if root else []
-    aliases = [binding for binding in bindings if isinstance(binding, ast.alias)]
-    if bindings and not any(import_path(module, a).startswith("torch") for a in aliases):
+    module = program.module(node)
+    aliases = [found for found in _bindings(module, node) if isinstance(found, ast.alias)]
+    if _bindings(module, node) and not any(
+        import_path(module, a).startswith("torch") for a in aliases
+    ):
         return None
-    if len({qualified(module, alias) for alias in aliases}) > 1:
-        return None
-    match = re.fullmatch(_OLD, qualified(module, node) or "")
-    return match[1] if match and match[1] in _SINCE else None
+    return (
+        None if len(set(map(program.qualified, aliases))) > 1 else _OLD.get(program.qualified(node))
+    )
 
 
-def _warns(module: Module, node: ast.expr, name: str) -> bool:
+def _warns(program: Program, node: ast.expr, name: str) -> bool:
     """Whether this use leads to a call, and is no fallback for the new form."""
     inner: ast.AST = node
-    for outer in module.ancestors(node):
+    for outer in program.module(node).ancestors(node):
         if inner in (getattr(outer, field, None) for field in _INERT):
             return False
         if isinstance(outer, ast.Call) and last_name(outer.func) in ("isinstance", "issubclass"):
             return False
         is_choice = isinstance(outer, ast.If | ast.IfExp | Try)
-        if is_choice and any(_is_new(module, part, name) for part in _other_arms(outer, inner)):
+        if is_choice and any(_is_new(program, part, name) for part in _other_arms(outer, inner)):
             return False
         inner = outer
     return True
@@ -91,14 +106,14 @@ def _other_arms(choice: ast.AST, arm: ast.AST) -> Iterator[ast.AST]:
             yield from (part for node in nodes for part in ast.walk(node))
 
 
-def _is_new(module: Module, node: ast.AST, name: str) -> bool:
+def _is_new(program: Program, node: ast.AST, name: str) -> bool:
     new = (f"torch.amp.{name}", f"torch.{name}")
-    return last_name(node) == name and qualified(module, node) in new
+    return last_name(node) == name and program.qualified(node) in new
 
 
-def _fix(module: Module, node: ast.expr, name: str) -> Fix | None:
-    root = next(n for n in ast.walk(node) if isinstance(n, ast.Name))
-    if not all(isinstance(binding, ast.alias) for binding in module.bindings(root.id, root)):
+def _fix(program: Program, node: ast.expr, name: str) -> Fix | None:
+    module = program.module(node)
+    if not all(isinstance(binding, ast.alias) for binding in _bindings(module, node)):
         return None
     torch, imports = library_name(module, "torch", node)
     new, call = f"{torch}.amp.{name}", module.call_of(node)
@@ -112,8 +127,8 @@ def _fix(module: Module, node: ast.expr, name: str) -> Fix | None:
         edits = [Replace(node, f"{new}(device_type={cuda})")]
     elif call and name == "autocast":
         edits = _autocast(module, call, new, cuda, torch)
-    elif call and not _class_is_tested(module):
-        code = rebuilt_call(call, new, first=[cuda])
+    elif call and not program.cached(_class_is_tested):
+        code = _on_one_line(call, new, cuda)
         edits = _rewritten(module, call, new, code, [f"device={cuda}"])
     if not edits:
         return None
@@ -122,12 +137,12 @@ def _fix(module: Module, node: ast.expr, name: str) -> Fix | None:
 
 def _autocast(module: Module, call: ast.Call, new: str, cuda: str, torch: str) -> list[Edit]:
     names = ("enabled", "dtype", "cache_enabled")
-    has_dtype = keyword(call, "dtype", 1) is not None
+    has_dtype = argument(call, "dtype", 1) is not None
     if len(call.args) > len(names) or not (has_dtype or all(k.arg for k in call.keywords)):
         return []
-    is_off = is_false(keyword(call, "enabled", 0))
+    is_off = is_constant(argument(call, "enabled", 0), False)
     last = [] if has_dtype or is_off else [f"dtype={torch}.float16"]
-    code = rebuilt_call(call, new, first=[cuda], names=names, last=last)
+    code = _on_one_line(call, new, cuda, names, last)
     return _rewritten(module, call, new, code, [f"device_type={cuda}", *last])
 
 
@@ -142,29 +157,33 @@ def _rewritten(
     return [Replace(call, one_line)]
 
 
-def _class_is_tested(module: Module) -> bool:
+def _on_one_line(
+    call: ast.Call, new: str, first: str, names: Sequence[str] = (), last: Sequence[str] = ()
+) -> Code:
+    """The call with other arguments around its own. ``names`` label the positional ones."""
+    labels = [f"{names[index]}=" if names else "" for index in range(len(call.args))]
+    labels += [f"{item.arg}=" if item.arg else "**" for item in call.keywords]
+    slots = [f"{label}{{{index}}}" for index, label in enumerate(labels)]
+    return Code(f"{new}({', '.join([first, *slots, *last])})", tuple(arguments(call)))
+
+
+def _class_is_tested(program: Program) -> bool:
     """The old class is a subclass of the new, so ``isinstance`` and a table by type would miss."""
-    project = module.project
-    return any(_tests_class(project.source(path).text) for path in project.search("GradScaler"))
+    project = program.project
+    for module in filter(None, map(project.try_module, project.containing("GradScaler"))):
+        for node in spelled(program.add(module), "GradScaler"):
+            is_key = is_store(module.parent(node) or node)
+            is_test = any(last_name(outer) == "isinstance" for outer in module.ancestors(node))
+            if (is_key or is_test) and program.qualified(node) in _OLD:
+                return True
+    return False
 
 
-@cache  # Each finding asks again, about the same few files.
-def _tests_class(text: str) -> bool:
-    test = r"isinstance\(.*\s*.*GradScaler|(?<!Optional)\[[\w.]*GradScaler\] *="
-    return "cuda" in text and re.search(test, text) is not None
-
-
-def _is_leftover(module: Module, alias: ast.alias) -> bool:
-    path, name, statement = import_path(module, alias), bound_name(alias), module.statement(alias)
-    if not (re.fullmatch(_OLD, path) or path == "torch.cuda.amp") or name in (None, "*", "torch"):
+def _is_leftover(program: Program, alias: ast.alias) -> bool:
+    module, statement = program.module(alias), program.statement(alias)
+    if import_path(module, alias) not in ("torch.cuda.amp", *_OLD):
         return False
-    if isinstance(module.parent(statement), Try | ast.ExceptHandler):  # It probes the version.
+    if isinstance(statement, ast.Import) and not alias.asname:
         return False
-    # By the text, which also sees `__all__` and annotations in quotes.
-    first, last = statement.lineno - 1, statement.end_lineno
-    lines = [*module.source.lines[:first], *module.source.lines[last:]]
-    rest = "".join(line for line in lines if not line.lstrip().startswith("#"))
-    if re.search(rf"(?<![\w.]){name}\b", rest) or module.block(statement) == [statement]:
-        return False
-    is_read = any(node.id == name for node in module.nodes(ast.Name))
-    return not is_read and not is_used_outside(module.project, module, alias)
+    is_probe = isinstance(module.parent(statement), Try | ast.ExceptHandler)
+    return not is_probe and module.block(statement) != [statement] and is_unused(program, alias)

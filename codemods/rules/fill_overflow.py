@@ -14,62 +14,73 @@ scores = query @ key.mT
 scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min)
 ```
 
-The rule covers `masked_fill`, `index_fill`, `fill_`, `full_like` and `new_full` in a program that
-uses float16 autocast, where the tensor comes from such an operation or is named as scores or
-logits. There is no fix: a sum with the new value may overflow in turn.
+The rule covers `masked_fill`, `index_fill`, `fill_`, `full_like` and `new_full` on the result of
+such an operation, in a program that uses float16 autocast, apex or `amp_shim`. `torch.finfo` of a
+float32 tensor counts as too large. There is no fix: a sum with the new value may overflow in turn.
 """
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
+from codemods.program import constants
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.conditions import tests
-from codemods.training.flow import keyword, last_name
-from codemods.training.numbers import HALF_MAX, number
+from codemods.program.reaching import reaching
+from codemods.program.syntax import (
+    argument,
+    receiver,
+)
+from codemods.torch_api import precision
+from codemods.training.dtypes import Dtypes, Kind
 
 CODE = "AMP008"
 TRIGGERS = ("fill", "full")
-#: For each operation, the position of the value in the form that is a method.
-_FILLS = {"masked_fill": 1, "index_fill": 2, "fill": 0, "full_like": 0, "new_full": 1}
+_FLOAT_MAX = 3.4e38
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.autocast import Reach
-    from codemods.training.halves import is_half
+    dtypes = program.cached(Dtypes)
+    for name, index in precision.FILLS.items():
+        for call in filter(None, map(module.call_of, module.named(name))):
+            is_function = program.qualified(call.func).startswith("torch.")
+            tensor = argument(call, "input", 0) if is_function else receiver(call)
+            value = argument(call, "value", index + is_function) or argument(call, "fill_value")
+            if not (tensor and value) or argument(call, "dtype"):
+                continue
+            if dtypes.kind(tensor) not in (Kind.LOWERED, Kind.HALF) or dtypes.is_tested(call):
+                continue
+            if (size := _size(program, value)) and dtypes.is_half(tensor):
+                message = (
+                    f"{size:g} does not fit float16, so this raises under mixed precision; use "
+                    f"torch.finfo(tensor.dtype).{'min' if size < 0 else 'max'} of this very tensor"
+                )
+                yield module.finding(call, CODE, message)
 
-    reach = Reach(module, half_only=True)
-    for call in module.nodes(ast.Call):
-        tensor, value = _operands(call)
-        size = number(module, value) if value else None
-        if not (tensor and size and abs(size) > HALF_MAX and is_half(module, tensor)):
-            continue
-        if not _depends_on_precision(module, call) and reach.covers(call):
-            message = (
-                f"{size:g} does not fit float16, so this raises under autocast; use "
-                f"torch.finfo(tensor.dtype).{'min' if size < 0 else 'max'}"
+
+def _size(program: Program, value: ast.expr) -> float | None:
+    """The value, if it is too large for float16."""
+    dtypes = program.cached(Dtypes)
+    match value:
+        case ast.UnaryOp(ast.USub(), operand):
+            return (size := _size(program, operand)) and -size
+        case ast.Name() if len(found := reaching(program, value)) == 1:
+            assigned = program.assigned(found[0])
+            if assigned and not isinstance(assigned, ast.Name):
+                return _size(program, assigned)
+        case ast.Attribute(ast.Call(func, [dtype]), "min" | "max" as end):
+            is_wide = program.qualified(dtype) in (
+                "torch.float32",
+                "torch.float",
+                "torch.bfloat16",
+            ) or (
+                isinstance(dtype, ast.Attribute)
+                and dtype.attr == "dtype"
+                and dtypes.is_float(dtype.value)
             )
-            yield module.finding(call, CODE, message)
-
-
-def _operands(call: ast.Call) -> tuple[ast.expr | None, ast.expr | None]:
-    """The tensor whose type counts, and the value."""
-    position = _FILLS.get(last_name(call.func).removesuffix("_"))
-    if position is None or not isinstance(call.func, ast.Attribute) or call.func.attr == "fill":
-        return None, None
-    if keyword(call, "dtype"):
-        return None, None
-    is_function = last_name(call.func.value) == "torch"
-    tensor = keyword(call, "input", 0) if is_function else call.func.value
-    return tensor, keyword(call, "value", position + is_function) or keyword(call, "fill_value")
-
-
-def _depends_on_precision(module: Module, call: ast.Call) -> bool:
-    """A test of ``next(self.parameters()).dtype`` does not count: weights stay float32."""
-    texts = (module.text(test) for test, _ in tests(module, call))
-    pattern = r"dtype|16|[Hh]alf|autocast|(?<![a-z])amp"
-    return any(re.search(pattern, text) and "parameters()" not in text for text in texts)
+            is_limit = is_wide and program.qualified(func) == "torch.finfo"
+            return (_FLOAT_MAX if end == "max" else -_FLOAT_MAX) if is_limit else None
+    size = constants.number(program, value)
+    return size if size and abs(size) > precision.HALF_MAX else None

@@ -15,7 +15,7 @@ scaler.update()
 ```
 
 The fix is made where the function that builds the scaler makes its only step. An `update()` that
-stands outside the loop over batches is reported too.
+stands outside the loop, or runs only after some steps, is reported too.
 """
 
 from __future__ import annotations
@@ -27,80 +27,43 @@ from codemods.edits import Insert
 from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.flow import last_name, loops, mentions, values
-from codemods.training.timeline import Event, Kind, Timeline, own_statement, scaler_of
+from codemods.training import scalers
+from codemods.training.events import Event, Kind
+from codemods.training.timeline import Timeline, text, timelines
 
 CODE = "AMP004"
-TRIGGERS = ("scale", "Scale")
+TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.events import timelines
-
-    for timeline in timelines(module):
-        steps = {step.scaler: step for step in timeline.all(Kind.SCALER_STEP)}
-        if timeline.all(Kind.UNKNOWN):
-            continue
-        for name, step in steps.items():
-            # An update of a scaler that never steps is this scaler's, under another name.
-            updates = [u for u in timeline.all(Kind.UPDATE) if steps.get(u.scaler, step) is step]
-            if updates and _is_outside_loop(timeline, step, updates):
-                message = f"{name}.update() is outside the loop; call it after every step"
-                yield module.finding(step.node, CODE, message)
-            elif not updates and not _may_be_updated_elsewhere(timeline, step):
-                message = f"{name}.update() never follows this step, so the next one raises"
-                fix = _fix(timeline, step) if options.to == "native" else None
-                yield module.finding(step.node, CODE, message, fix)
-
-
-def _is_outside_loop(timeline: Timeline, step: Event, updates: list[Event]) -> bool:
-    """The loop that counts holds the backward too: an inner one may run over optimizers."""
-    module = timeline.module
-
-    def around(event: Event) -> list[ast.AST]:
-        return [loop for node in reversed(event.path) for loop in loops(module, node)]
-
-    backwards = {loop for event in timeline.all(Kind.SCALED_BACKWARD) for loop in around(event)}
-    loop = next((loop for loop in around(step) if loop in backwards), None)
-    if loop is None or any(loop in around(update) for update in updates):
-        return False
-    bound = ast.walk(getattr(loop, "target", ast.Pass()))
-    varying = {node.id for node in bound if isinstance(node, ast.Name)}
-    spelled = ast.walk(ast.parse(f"({step.optimizer or None})"))
-    return not any(isinstance(node, ast.Name) and node.id in varying for node in spelled)
-
-
-def _is_local(timeline: Timeline, step: Event) -> bool:
-    """Whether the step's own function, or the top level, builds the scaler."""
-    module, scaler = timeline.module, scaler_of(step)
-    if not isinstance(scaler, ast.Name):
-        return False
-    built = [value for value in values(module, scaler) if value in timeline.scalers.constructions]
-    return any(module.function(value) is module.function(scaler) for value in built)
-
-
-def _may_be_updated_elsewhere(timeline: Timeline, step: Event) -> bool:
-    module, seen = timeline.module, {event.node for event in timeline.all(Kind.UPDATE)}
-    for node in mentions(module, ("update",)):
-        if isinstance(node, ast.Attribute) and module.parent(node) not in seen:
-            name = last_name(node.value)
-            if "caler" in name or name == step.scaler.rpartition(".")[2]:
-                return True
-    if _is_local(timeline, step):
-        return False
-    return any(path != module.path for path in module.project.search(r"caler\w*\.update\("))
+    for timeline in program.cached(timelines, module):
+        steps = timeline.all(Kind.SCALER_STEP)
+        last = {text(step.scaler): step for step in steps}
+        for step in steps:
+            name = text(step.scaler)
+            if timeline.is_never_updated(step):
+                if step is last[name]:
+                    message = f"{name}.update() never follows this step, so the next one raises"
+                    fix = _fix(timeline, step) if options.to == "native" else None
+                    yield timeline.finding(step, CODE, message, fix)
+            elif timeline.all(Kind.UPDATE) and timeline.repeated(step, Kind.SCALER_STEP):
+                message = f"this step runs again before {name}.update(); update after every step"
+                yield timeline.finding(step, CODE, message, None)
 
 
 def _fix(timeline: Timeline, step: Event) -> Fix | None:
-    module = timeline.module
-    statement, scaler = own_statement(module, step), scaler_of(step)
-    if timeline.all(Kind.SCALER_STEP) != [step] or not (statement and scaler):
+    module, statement = timeline.module, timeline.statement(step)
+    if timeline.all(Kind.SCALER_STEP) != [step] or not (statement and step.scaler):
         return None
-    if not _is_local(timeline, step):
+    scaler, program = step.scaler.node, timeline.program
+    built = timeline.scalers.constructions(module)
+    sources = timeline.calls.sources(scaler) if isinstance(scaler, ast.Name) else []
+    if not any(s in built and program.routine(s) is program.routine(scaler) for s in sources):
         return None
-    around = loops(module, statement)[:1]
     backwards = timeline.all(Kind.SCALED_BACKWARD)
-    if not any(module.contains(loop, b.node) for loop in around for b in backwards):
+    if not any(
+        loop in timeline.loops(b) for loop in program.loops(statement)[:1] for b in backwards
+    ):
         return None
-    code = f"{module.text(scaler)}.update()"
+    code = f"{ast.unparse(scaler)}.update()"
     return Fix(f"added {code}", {module.path: [Insert(statement, code, after=True)]})

@@ -26,93 +26,88 @@ zeroed before the step is not reported.
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from codemods.edits import Code, Replace
 from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.flow import last_name, mentions, surroundings, targets
-from codemods.training.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
+from codemods.program.syntax import (
+    last_name,
+    receiver,
+)
+from codemods.training import scalers
+from codemods.training.events import Event, Kind
+from codemods.training.timeline import Timeline, text, timelines
 
 CODE = "AMP003"
-TRIGGERS = ("scale", "Scale")
+TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.events import timelines
-
-    for timeline in timelines(module):
+    for timeline in program.cached(timelines, module):
         for backward in timeline.all(Kind.PLAIN_BACKWARD):
-            step = timeline.following(Kind.SCALER_STEP, backward)
-            if step is None or _is_excused(timeline, backward, step):
+            later = timeline.after(backward, Kind.SCALER_STEP, Kind.ZERO, Kind.UNKNOWN)
+            step = timeline.witness(backward, later, Kind.SCALER_STEP)
+            if step is None or any(other.kind is not Kind.SCALER_STEP for other in later):
+                continue
+            if _is_excused(timeline, backward, step) or _hands_on_scaled_loss(timeline):
                 continue
             message = (
-                f"this loss is not scaled, yet {step.scaler}.step divides its gradients by the "
-                f"scale; use {step.scaler}.scale(...).backward()"
+                f"this loss is not scaled, yet {text(step.scaler)}.step divides its gradients by "
+                f"the scale; use {text(step.scaler)}.scale(...).backward()"
             )
             fix = _fix(timeline, backward, step) if options.to == "native" else None
-            yield module.finding(backward.node, CODE, message, fix)
+            yield timeline.finding(backward, CODE, message, fix)
 
 
 def _is_excused(timeline: Timeline, backward: Event, step: Event) -> bool:
-    if timeline.all(Kind.CORRECTION) or _hands_on_scaled_loss(timeline):
-        return True
-    if timeline.between(backward, step, Kind.ZERO) or timeline.latest(Kind.UNKNOWN, backward):
-        return True
-    unscale = timeline.latest(Kind.UNSCALE, backward)
-    if unscale and not timeline.between(unscale, backward, Kind.SCALER_STEP):
-        return True  # Added to gradients that are unscaled already.
-    if any(
-        not exclude(backward, s, step) for s in timeline.between(backward, None, Kind.PLAIN_STEP)
-    ):
+    earlier = timeline.before(backward, Kind.UNSCALE, Kind.UNKNOWN, Kind.SCALER_STEP)
+    if timeline.corrects_for_scale or any(e.kind is not Kind.SCALER_STEP for e in earlier):
+        return True  # It may add to gradients that are unscaled already.
+    plain = timeline.all(Kind.PLAIN_STEP, Kind.OTHER_STEP)
+    if any(not timeline.exclude(backward, other, step) for other in plain):
         return True
     # The two arms of a test are the two modes, unless one only postpones DDP's all-reduce.
-    blocks = (n for n in surroundings(timeline.module, backward.node) if isinstance(n, ast.With))
-    postpones = any("no_sync" in ast.dump(item) for block in blocks for item in block.items)
-    return not postpones and any(exclude(backward, b) for b in timeline.all(Kind.SCALED_BACKWARD))
+    around = timeline.program.ancestors(backward.path[-1])
+    managers = (i.context_expr for block in around for i in getattr(block, "items", []))
+    scaled = timeline.all(Kind.SCALED_BACKWARD)
+    return "no_sync" not in map(last_name, managers) and any(
+        timeline.exclude(backward, other) for other in scaled
+    )
 
 
 def _hands_on_scaled_loss(timeline: Timeline) -> bool:
     """Whether a scaled loss goes somewhere from where it may come back under any name."""
-    module = timeline.module
-    for node in mentions(module, ("scale",)):
-        call = module.call_of(node)
-        if call and isinstance(node, ast.Attribute) and node.value in timeline.scalers:
-            names = {last_name(target) for target in targets(module, call)}
-            uses = [*mentions(module, names)] if names else [call]
-            if not any(last_name(module.parent(use) or use) == "backward" for use in uses):
-                return True
-    return False
+    program, spellings = timeline.program, timeline.scalers.spellings(timeline.module)
+    seen = {event.scaler.node for event in timeline.all(Kind.SCALED_BACKWARD) if event.scaler}
+    modules = {program.module(node) for event in timeline.events for node in event.path}
+    calls = filter(None, (m.call_of(node) for m in modules for node in m.named("scale")))
+    return any(
+        last_name(receiver(call)) in spellings
+        and receiver(call) not in seen
+        and last_name(program.parent(call)) != "backward"
+        for call in calls
+    )
 
 
 def _fix(timeline: Timeline, backward: Event, step: Event) -> Fix | None:
-    module, scaler, call = timeline.module, scaler_of(step), backward.node
-    function = module.function(call)
-    if scaler is None or not backward.is_literal or function is not module.function(step.node):
+    module, call = timeline.module, backward.path[-1]
+    statement, last = timeline.statement(backward), timeline.statement(step)
+    loss = receiver(call) if isinstance(call, ast.Call) and not call.args else None
+    if not (loss and statement and last and step.scaler) or backward.path[:-1] != step.path[:-1]:
         return None
-    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)) or call.args:
-        return None
-    if len({event.scaler for event in timeline.events if event.scaler}) > 1:
+    if len({event.scaler.key for event in timeline.events if event.scaler}) > 1:
         return None
     # Only next to another use is the scaler known to exist.
-    statement = module.statement(call)
-    later = [s for s in module.block(statement) if s.lineno > statement.lineno]
-    others = timeline.all(Kind.SCALED_BACKWARD)
-    beside = any(module.statement(b.node) in module.block(statement) for b in others)
-    if module.statement(step.node) not in later and not beside:
+    uses = map(timeline.statement, (step, *timeline.all(Kind.SCALED_BACKWARD)))
+    if not any(use in module.block(statement) for use in uses):
         return None
-    if timeline.all(Kind.READ) or re.search(r"\.grad\b", module.source.text):
+    if module.named("grad") or timeline.all(Kind.READ, Kind.UNKNOWN):
         return None
-    if not _is_left_alone(timeline, backward, step) or not is_stable(module, scaler, call, scaler):
+    later = timeline.after(backward, Kind.CLIP, Kind.UNSCALE, Kind.SCALER_STEP)
+    scaler = step.scaler.node
+    if any(e.kind is Kind.CLIP for e in later) or not timeline.is_stable(scaler, statement, last):
         return None
-    loss = call.func.value
-    edit = Replace(loss, Code(f"{module.text(scaler)}.scale({{0}})", (loss,)))
+    edit = Replace(loss, Code(f"{ast.unparse(scaler)}.scale({{0}})", (loss,)))
     return Fix("scaled this loss too, which restores its weight", {module.path: [edit]})
-
-
-def _is_left_alone(timeline: Timeline, backward: Event, step: Event) -> bool:
-    """Whether nothing clips before the gradients are unscaled."""
-    unscale = timeline.between(backward, step, Kind.UNSCALE)
-    return not timeline.between(backward, unscale[0] if unscale else step, Kind.CLIP, Kind.UNKNOWN)

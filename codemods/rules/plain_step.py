@@ -25,76 +25,76 @@ branch that runs without the scaler, or after `unscale_`, is not reported.
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from codemods.edits import Replace
 from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.timeline import Event, Kind, Timeline, exclude, own_statement, scaler_of
+from codemods.training import gradients, scalers
+from codemods.training.events import Event, Kind
+from codemods.training.timeline import Timeline, text, timelines
 
 CODE = "AMP002"
-TRIGGERS = ("scale", "Scale")
+TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.events import timelines
-
-    for timeline in timelines(module):
+    for timeline in program.cached(timelines, module):
         for step in timeline.all(Kind.PLAIN_STEP):
-            backward = timeline.latest(Kind.SCALED_BACKWARD, step)
-            if backward is None or _is_excused(timeline, backward, step):
+            witness = None if timeline.all(Kind.UNKNOWN) else _witness(timeline, step)
+            if witness is None or timeline.corrects_for_scale:
                 continue
-            right = f"{backward.scaler}.step({step.optimizer})"
-            earlier = timeline.between(backward, step, Kind.SCALER_STEP)
-            if any(other.optimizer == step.optimizer for other in earlier):
+            right = f"{text(witness.scaler)}.step({text(step.optimizer)})"
+            if witness.kind is Kind.SCALER_STEP:
                 message = f"{right} has made this step already; remove the second one"
             else:
-                message = f"{step.optimizer}.step() runs on scaled gradients; use {right}"
-            fix = _fix(timeline, backward, step) if options.to == "native" else None
-            yield module.finding(step.node, CODE, message, fix)
+                message = f"{text(step.optimizer)}.step() runs on scaled gradients; use {right}"
+            fix = _fix(timeline, witness, step) if options.to == "native" else None
+            yield timeline.finding(step, CODE, message, fix)
 
 
-def _is_excused(timeline: Timeline, backward: Event, step: Event) -> bool:
-    if timeline.all(Kind.UNKNOWN, Kind.CORRECTION):
-        return True
-    if any(exclude(step, other) for other in timeline.all(Kind.SCALER_STEP)):
-        return True
-    unscaled = {other.optimizer for other in timeline.between(backward, step, Kind.UNSCALE)}
-    stepped = {other.optimizer for other in timeline.all(Kind.SCALER_STEP)}
-    if unscaled & {"", step.optimizer} - stepped:
-        return True
-    zeroed = timeline.between(backward, step, Kind.ZERO)
-    if any(other.optimizer == step.optimizer for other in zeroed):
-        return True  # Its gradients come from somewhere else.
+def _witness(timeline: Timeline, step: Event) -> Event | None:
+    """The scaler's own step just before this one, or the backward pass that scaled."""
+    kinds = (Kind.SCALED_BACKWARD, Kind.SCALER_STEP, Kind.ZERO)
+    earlier = timeline.before(step, *kinds, of=step.optimizer)
+    by_scaler = timeline.all(Kind.SCALER_STEP)
+    if any(timeline.exclude(step, other) for other in by_scaler):
+        return None
+    if any(timeline.may_be_same(other.optimizer, step.optimizer) for other in by_scaler):
+        first = timeline.witness(step, earlier, Kind.SCALER_STEP)
+        return first if first and timeline.implies(first, step) else None
+    if any(timeline.may_be_same(e.optimizer, step.optimizer) for e in timeline.all(Kind.UNSCALE)):
+        return None
     # One of several optimizers may have gradients of its own, which never meet the scaler.
-    optimizers = stepped | {other.optimizer for other in timeline.all(Kind.PLAIN_STEP)}
-    if step.optimizer in stepped or len(optimizers) == 1:
-        return False
-    plain = timeline.between(None, step, Kind.PLAIN_BACKWARD)
-    has_own_loss = any(not exclude(other, backward, step) for other in plain)
-    return has_own_loss or bool(re.search(r"\.grad = (?!None)", timeline.module.source.text))
+    steps = timeline.all(Kind.SCALER_STEP, Kind.PLAIN_STEP)
+    backward = timeline.witness(step, earlier, Kind.SCALED_BACKWARD)
+    if backward and len({text(other.optimizer) for other in steps}) > 1:
+        plain = timeline.all(Kind.PLAIN_BACKWARD)
+        has_own_loss = any(not timeline.exclude(other, backward, step) for other in plain)
+        if has_own_loss or gradients.are_set_by_hand(timeline.program, timeline.module):
+            return None
+    return backward
 
 
 def _fix(timeline: Timeline, backward: Event, step: Event) -> Fix | None:
-    module, scaler = timeline.module, scaler_of(backward)
-    statement = own_statement(module, step)
-    if timeline.all(Kind.PLAIN_STEP, Kind.SCALER_STEP) != [step] or not (scaler and statement):
+    module, statement = timeline.module, timeline.statement(step)
+    if not (statement and backward.scaler and step.optimizer):
+        return None
+    if timeline.all(Kind.PLAIN_STEP, Kind.SCALER_STEP, Kind.OTHER_STEP) != [step]:
         return None
     if timeline.all(Kind.SCALED_BACKWARD, Kind.PLAIN_BACKWARD) != [backward]:
         return None
-    block = module.block(statement)
+    block, scaler = module.block(statement), backward.scaler.node
     index = block.index(statement)
-    if index == 0 or block[index - 1] is not own_statement(module, backward):
+    if index == 0 or not module.contains(block[index - 1], scaler):
         return None
-    assert isinstance(step.node, ast.Call)
-    assert isinstance(step.node.func, ast.Attribute)
-    name = module.text(scaler)
-    code = f"{name}.step({module.text(step.node.func.value)})"
-    updates = [own_statement(module, event) for event in timeline.all(Kind.UPDATE)]
-    if not updates and f"{name}.update" not in module.source.text:
-        code += f"\n{name}.update()"
+    if block[index - 1] is not timeline.statement(backward):
+        return None
+    code = f"{ast.unparse(scaler)}.step({ast.unparse(step.optimizer.node)})"
+    updates = list(map(timeline.statement, timeline.all(Kind.UPDATE)))
+    if not updates and timeline.is_never_updated(backward):
+        code += f"\n{ast.unparse(scaler)}.update()"
     elif len(updates) != 1 or updates[0] not in block[index:]:
         return None
     summary = "the step now goes through the scaler, which changes training"

@@ -25,87 +25,75 @@ new optimizer as well, as over folds, and a scaler whose state is loaded are not
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
+from codemods.program import constants
+from codemods.program.calls import Calls
+from codemods.program.conditions import Conditions, guards
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training import flow
-from codemods.training.conditions import tests
-from codemods.training.flow import Loop, last_name
-from codemods.training.scalers import Scalers, is_optimizer
+from codemods.program.scopes import Function
+from codemods.program.syntax import (
+    Loop,
+    argument,
+    last_name,
+    parts,
+)
+from codemods.program.values import Flow
+from codemods.training.scalers import Scalers
 
 CODE = "AMP005"
 TRIGGERS = ("GradScaler",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for call in Scalers(module).constructions:
-        names = {last_name(target) for target in flow.targets(module, call)}
-        if not names or _keeps_its_scale(module, call, names):
-            continue
-        if found := _repeating_loop(module, call):
-            other, loop = found
+    for call in program.cached(Scalers).constructions(module):
+        loop = _loop(program, call)
+        if loop and _forgets_scale(program, call, loop):
             message = (
                 "the loop at ",
-                other.place(loop),
+                program.module(loop).place(loop),
                 " builds a new GradScaler on every pass, which forgets the loss scale; build it "
                 "once, beside the optimizer",
             )
             yield module.finding(call, CODE, message)
 
 
-def _keeps_its_scale(module: Module, call: ast.Call, names: set[str]) -> bool:
-    """Whether it is built only the first time, or takes over the scale of the one before."""
-    start = flow.keyword(call, "init_scale")
-    if start is not None and not isinstance(start, ast.Constant | ast.BinOp):
-        return True
-    for test, _ in tests(module, call):
-        if re.search("|".join(["epoch", "step", "hasattr", *names]), module.text(test)):
-            return True
-    scope = module.function(call) or module.tree
-    return any(
-        isinstance(node, ast.Attribute) and last_name(node.value) in names
-        for node in flow.mentions(module, ("load_state_dict",))
-        if module.contains(scope, node)
+def _loop(program: Program, node: ast.AST, depth: int = 2) -> Loop | None:
+    """The innermost loop in each pass of which a node runs, or a call of its function."""
+    conditions = program.cached(Conditions)
+    stores = (store for test, _ in guards(program, node) for store in conditions.stores(test))
+    is_own = any(
+        program.loops(s) or program.statement(s) is program.statement(node) for s in stores
     )
+    tests = (part for test, _ in guards(program, node) for part in parts(test))
+    if is_own or any(
+        last_name(part) in ("hasattr", "getattr") or "epoch" in last_name(part) for part in tests
+    ):
+        return None  # It may be built only the first time.
+    routine = program.routine(node)
+    callers = program.cached(Calls).callers(routine) if isinstance(routine, Function) else []
+    above = (_loop(program, call, depth - 1) for call in callers if depth)
+    return next(filter(None, [*program.loops(node)] or above), None)
 
 
-def _repeating_loop(module: Module, call: ast.Call) -> tuple[Module, Loop] | None:
-    if loop := _training_loop(module, call):
-        return module, loop
-    function = module.function(call)
-    if function is None or function.name == "__init__" or _builds_optimizer(module, function):
-        return None
-    for other, caller in flow.callers(module, function):
-        is_same = other is not module or flow.callee(module, caller, other_files=False)
-        if is_same and (loop := _training_loop(other, caller)):
-            return other, loop
-    return None
-
-
-def _training_loop(module: Module, node: ast.AST) -> Loop | None:
-    """A loop over epochs or batches around ``node``, through which the optimizer lives."""
-    for loop in flow.loops(module, node):
-        if _builds_optimizer(module, loop):
-            return None
-        header = [loop.test] if isinstance(loop, ast.While) else [loop.target, loop.iter]
-        if re.search("epoch|loader|batch(?!_size)", " ".join(map(module.text, header)), re.I):
-            return loop
-    return None
-
-
-def _builds_optimizer(module: Module, scope: ast.AST) -> bool:
-    return any(
-        isinstance(node, ast.Name | ast.Attribute)
-        and isinstance(node.ctx, ast.Store)
-        and _is_fresh(module, node)
-        and is_optimizer(module, node)
-        for node in ast.walk(scope)
+def _forgets_scale(program: Program, scaler: ast.Call, loop: Loop) -> bool:
+    """Whether it steps an optimizer that outlives the loop, and takes over no earlier scale."""
+    start = argument(scaler, "init_scale")
+    if start is not None and constants.number(program, start) is None:
+        return False
+    calls = program.cached(Calls)
+    flow = Flow(calls)
+    flow.add(scaler)
+    methods = list(filter(None, (program.call_of(program.parent(n) or n) for n in flow.holders)))
+    if any(last_name(call) == "load_state_dict" for call in methods):
+        return False
+    optimizers = [call.args[0] for call in methods if last_name(call) == "step" and call.args]
+    made = [getattr(o, "node", o) for node in optimizers for o in calls.origins.of(node)]
+    inside = calls.below(parts(loop))
+    return bool(made) and all(
+        isinstance(node, ast.Call | ast.arg)
+        and not (program.contains(loop, node) or program.routine(node) in inside)
+        for node in made
     )
-
-
-def _is_fresh(module: Module, target: ast.expr) -> bool:
-    """``optimizer = self.optimizer`` only gives the old one another name."""
-    return not isinstance(flow.assigned(module, target), ast.Name | ast.Attribute)

@@ -35,77 +35,77 @@ from collections.abc import Iterator
 from codemods.edits import Insert
 from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
-from codemods.program.names import qualified
 from codemods.program.program import Program
-from codemods.training.timeline import Event, Kind, Timeline, exclude, is_stable, scaler_of
+from codemods.training import scalers
+from codemods.training.events import Event, Kind
+from codemods.training.timeline import Timeline, text, timelines
 
 CODE = "AMP001"
-TRIGGERS = ("scale", "Scale")
+TRIGGERS = scalers.TRIGGERS
+_UNSCALING = (Kind.UNSCALE, Kind.SCALER_STEP, Kind.UNKNOWN)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.events import timelines
-
-    for timeline in timelines(module):
+    for timeline in program.cached(timelines, module):
         for event in timeline.all(Kind.CLIP, Kind.READ):
             witness = _scaling(timeline, event)
-            if witness is None:
+            if witness is None or timeline.corrects_for_scale:
                 continue
-            step = timeline.following(Kind.SCALER_STEP, event)
+            step = next(iter(timeline.after(event, Kind.SCALER_STEP)), witness)
             verb = "clipped" if event.kind is Kind.CLIP else "read"
-            call = f"{witness.scaler}.unscale_({step.optimizer if step else 'optimizer'})"
+            call = f"{text(witness.scaler)}.unscale_({text(step.optimizer, 'optimizer')})"
             message = f"gradients are {verb} while still scaled; call {call} first, once a step"
-            fix = _fix(timeline, event) if options.to == "native" else None
-            yield module.finding(event.node, CODE, message, fix)
+            fix = _fix(timeline, witness, event) if options.to == "native" else None
+            yield timeline.finding(event, CODE, message, fix)
 
 
 def _scaling(timeline: Timeline, event: Event) -> Event | None:
     """The backward before ``event``, or the step after it, that shows scaled gradients."""
-    if timeline.all(Kind.CORRECTION):
+    backwards = (Kind.SCALED_BACKWARD, Kind.PLAIN_BACKWARD)
+    earlier = timeline.before(event, *backwards, *_UNSCALING, Kind.ZERO)
+    if any(other.kind in _UNSCALING for other in earlier):
         return None
-    backward = timeline.latest(Kind.SCALED_BACKWARD, event)
-    step = timeline.following(Kind.SCALER_STEP, event)
-    if timeline.between(backward, event, Kind.UNSCALE, Kind.UNKNOWN, Kind.SCALER_STEP):
-        return None
-    if any(exclude(event, other) for other in timeline.between(event, step, Kind.UNSCALE)):
+    if any(timeline.exclude(event, other) for other in timeline.all(Kind.UNSCALE)):
         return None  # The scaler's own branch is the other one.
-    if backward or timeline.all(Kind.SCALED_BACKWARD) or step is None:
-        return backward
+    later = timeline.after(event, Kind.SCALER_STEP, Kind.PLAIN_STEP)
+    step = timeline.witness(event, later, Kind.SCALER_STEP)
+    if step is None and timeline.all(Kind.SCALER_STEP):
+        return None
+    if timeline.all(*backwards):
+        return timeline.witness(event, earlier, Kind.SCALED_BACKWARD)
     # The backward is out of sight, and an `unscale_` may be with it.
-    return None if any(timeline.module.project.search(r"unscale_\(")) else step
+    return None if timeline.program.attributes("unscale_") else step
 
 
-def _fix(timeline: Timeline, clip: Event) -> Fix | None:
-    module, steps = timeline.module, timeline.all(Kind.SCALER_STEP)
-    backward = timeline.latest(Kind.SCALED_BACKWARD, clip)
-    if backward is None or len(steps) != 1 or "unscale_" in module.source.text:
+def _fix(timeline: Timeline, backward: Event, clip: Event) -> Fix | None:
+    module, program, call = timeline.module, timeline.program, clip.path[-1]
+    match timeline.all(Kind.SCALER_STEP):
+        case [Event(scaler=scaler, optimizer=optimizer) as step] if scaler and optimizer:
+            last = timeline.statement(step)
+        case _:
+            return None
+    is_torch = program.qualified(getattr(call, "func", call)).startswith("torch.nn.utils.clip_grad")
+    if not (is_torch and last and clip.path[:-1] == step.path[:-1]) or backward is step:
         return None
-    [step] = steps
-    scaler = scaler_of(step)
-    if not (isinstance(clip.node, ast.Call) and _is_torch_clip(module, clip.node)):
+    is_alone = timeline.all(Kind.CLIP, Kind.UNKNOWN) == [clip] and not module.named("unscale_")
+    if not is_alone or timeline.before(step, *Kind).count(clip) != 1:
         return None
-    if not (scaler and isinstance(step.node, ast.Call) and step.node.args):
+    if not set(timeline.before(clip, *Kind)) <= set(timeline.all(Kind.SCALED_BACKWARD)):
         return None
-    if timeline.between(backward, step, *Kind) != [clip] or timeline.all(Kind.UNKNOWN):
-        return None
-    first, last = module.statement(clip.node), module.statement(step.node)
+    first = module.statement(call)
+    names = scaler.node, optimizer.node
     if not _runs_once_before(module, first, last):
         return None
-    names = scaler, step.node.args[0]
-    if not all(is_stable(module, name, first, last) for name in names):
+    if not all(timeline.is_stable(name, first, last) for name in names):
         return None
-    code = f"{module.text(scaler)}.unscale_({module.text(step.node.args[0])})"
+    code = f"{ast.unparse(scaler.node)}.unscale_({ast.unparse(optimizer.node)})"
     summary = f"added {code}: the clip now sees the true gradients, which changes training"
     return Fix(summary, {module.path: [Insert(first, code)]})
 
 
-def _is_torch_clip(module: Module, call: ast.Call) -> bool:
-    return (qualified(module, call.func) or "").startswith("torch.nn.utils.clip_grad")
-
-
 def _runs_once_before(module: Module, clip: ast.stmt, step: ast.stmt) -> bool:
     """Whether the step follows each time that the clip runs, with nothing to skip it."""
-    if not isinstance(clip, ast.Expr | ast.Assign) or not isinstance(step, ast.Expr):
+    if not isinstance(clip, ast.Expr | ast.Assign):
         return False
     block = module.block(step)
     outer: ast.stmt = clip

@@ -26,33 +26,33 @@ A block with `cache_enabled=False` is not reported. There is no fix.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training import flow
-from codemods.training.scalers import Scalers, is_optimizer
+from codemods.program.syntax import (
+    receiver,
+)
+from codemods.training.autocast import Autocast
+from codemods.training.scalers import Scalers
 
 CODE = "AMP006"
 TRIGGERS = ("autocast",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    from codemods.training.autocast import region
-
-    scalers = Scalers(module)
-    for call in flow.calls_named(module, "step"):
-        found = region(module, call)
-        if not (found and found.is_on and found.caches and isinstance(call.func, ast.Attribute)):
+    known = program.cached(Scalers)
+    for call in filter(None, map(module.call_of, module.named("step"))):
+        region, owner = program.cached(Autocast).region(call), receiver(call)
+        if not (region and region.is_on and region.caches and owner):
             continue
-        if is_optimizer(module, call.func.value) or call.func.value in scalers:
-            repeats = any(module.contains(found.node, loop) for loop in flow.loops(module, call))
+        if known.is_optimizer(owner) or known.is_scaler(owner):
+            repeats = any(module.contains(region.node, loop) for loop in program.loops(call))
             passes = "later passes of this loop run" if repeats else "a forward after it would run"
             message = (
                 "the optimizer steps inside the autocast of ",
-                module.place(found.node),
+                module.place(region.node),
                 f", so {passes} on cached, old weights; keep only the forward pass and the loss "
                 "in it",
             )

@@ -1,168 +1,254 @@
-"""What each function does with gradients and the scaler, in order, through the calls it makes."""
+"""The operations of a training step, and the order in which they can run."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
 
-from codemods.program.module import Module
-from codemods.program.names import Definition
+from codemods.program import binding
+from codemods.program.calls import Calls
+from codemods.program.conditions import Conditions
+from codemods.program.control_flow import Jump, Walk
+from codemods.program.program import Program, Routine
 from codemods.program.scopes import Function
-from codemods.training import flow, gradients
-from codemods.training.conditions import Condition, condition
-from codemods.training.flow import last_name
-from codemods.training.scalers import Scalers, is_optimizer
-from codemods.training.timeline import Event, Kind, Timeline
+from codemods.program.syntax import (
+    argument,
+    arguments,
+    expressions,
+    is_constant,
+    last_name,
+    parts,
+    receiver,
+)
+from codemods.torch_api import libraries
+from codemods.training import gradients
+from codemods.training.scalers import Scalers
+
+_MAX_DEPTH = 6
+_MAX_CALLS = 400
+
+
+class Kind(Enum):
+    START = auto()
+    SCALED_BACKWARD = auto()
+    PLAIN_BACKWARD = auto()
+    UNSCALE = auto()
+    CLIP = auto()
+    READ = auto()
+    SCALER_STEP = auto()
+    PLAIN_STEP = auto()
+    #: A step of something that may be an optimizer.
+    OTHER_STEP = auto()
+    UPDATE = auto()
+    ZERO = auto()
+    #: Code that we cannot read may do any of the above.
+    UNKNOWN = auto()
+
 
 _SCALER_METHODS = {"unscale_": Kind.UNSCALE, "step": Kind.SCALER_STEP, "update": Kind.UPDATE}
-_HARMLESS = re.compile(
-    r"save|load|resume|restore|checkpoint|ckpt|state_dict|print|isinstance|^(?:get|set|is)_",
-    re.IGNORECASE,
-)
-# Reading another file costs as much as checking it, so only a telling name leads there.
-_WORTH_OPENING = re.compile(r"grad|clip|backward|scale|step|update|optimi[sz]e(?!r)")
-_MAX_DEPTH = 8
-_MAX_EVENTS = 200
 
 
-@lru_cache(maxsize=1)  # Several rules ask in a row. An edit to any file makes new modules.
-def timelines(module: Module) -> Sequence[Timeline]:
-    """One for each function that uses a scaler and is not a mere part of another's."""
-    events = Events(module)
-    found = {function: events.of(function) for function in list(events.nodes)}
-    return [
-        Timeline(module, events.scalers, own)
-        for function, own in found.items()
-        if function not in events.followed and any(event.scaler for event in own)
-    ]
+class Reference(NamedTuple):
+    """An object, as the outermost function that has it would spell it."""
+
+    key: str
+    text: str
+    #: The expression where it is used, and the one from which its spelling starts.
+    node: ast.expr
+    root: ast.expr
 
 
-class Events:
-    """The events of one file's functions. The key None stands for the top level."""
+class Event(NamedTuple):
+    kind: Kind
+    #: The calls that lead to it, and then its own expression.
+    path: tuple[ast.expr, ...]
+    scaler: Reference | None = None
+    optimizer: Reference | None = None
 
-    def __init__(self, module: Module, others: dict[Module, Events] | None = None) -> None:
-        self.module = module
-        self.scalers = Scalers(module)
-        #: Functions whose events are part of a caller's.
-        self.followed: set[ast.AST] = set()
-        self._others = {} if others is None else others
-        self._others[module] = self
-        self._done: dict[Function | None, list[Event]] = {}
-        self._corrections = gradients.corrections(module)
-        self.nodes: dict[Function | None, list[ast.expr]] = defaultdict(list)
-        reads = (node for node in module.nodes(ast.Attribute) if node.attr == "grad")
-        nodes = {*module.nodes(ast.Call), *reads, *self._corrections}
-        for node in sorted(nodes, key=lambda n: (n.end_lineno, n.end_col_offset)):
-            self.nodes[module.function(node)].append(node)
 
-    def of(self, function: Function | None, depth: int = 0) -> list[Event]:
-        if function not in self._done:
-            self._done[function] = []  # What a recursive call sees.
-            nodes = self.nodes.get(function, [])
-            self._done[function] = [event for n in nodes for event in self._events(n, depth)]
-        return self._done[function]
+START = Event(Kind.START, ())
+#: The events that may have been the last to run.
+_Latest: TypeAlias = frozenset[Event]
 
-    def _events(self, node: ast.expr, depth: int) -> Iterator[Event]:
-        if node in self._corrections:
-            yield self._event(Kind.CORRECTION, node)
-        elif isinstance(node, ast.Attribute) and gradients.is_measured(self.module, node):
-            yield self._event(Kind.READ, node)
-        elif isinstance(node, ast.Call):
-            event = self._method_event(node)
-            yield from [event] if event else self._call_events(node, depth)
 
-    def _event(
-        self,
-        kind: Kind,
-        node: ast.expr,
-        scaler: ast.expr | None = None,
-        optimizer: ast.expr | None = None,
-    ) -> Event:
-        names = [self.module.text(part) if part else "" for part in (scaler, optimizer)]
-        when = condition(self.module, node) & (Condition.of(names[0]) if scaler else Condition())
-        return Event(kind, node, when, (node,), names[0], names[1])
+class EventWalk(Walk[_Latest]):
+    """Walks a routine, and those that it calls, as they run with the scaler on."""
+
+    loops_run = True
+
+    def __init__(self, program: Program, routine: Routine) -> None:
+        super().__init__()
+        self.program, self.calls = program, program.cached(Calls)
+        self.scalers, self.conditions = program.cached(Scalers), program.cached(Conditions)
+        #: For each event, in the order in which they first run, those that may come just before.
+        self.previous: dict[Event, set[Event]] = defaultdict(set)
+        self.entered: set[Routine] = set()
+        self._names = set(self.scalers.spellings(program.module(routine)))
+        self._stack: list[tuple[ast.Call, Function]] = []
+        self._paths: set[tuple[ast.expr, ...]] = set()
+        self._idle: set[tuple[ast.Call, Function]] = set()
+        self._count = 0
+        self.body(routine.body, frozenset({START}))
+
+    def join(self, left: _Latest, right: _Latest) -> _Latest:
+        return left | right
+
+    def jump(self, kind: Jump, state: _Latest | None) -> None:
+        """No path is taken to lead through an exception, since it may never be raised."""
+        if kind is not ast.Raise:
+            super().jump(kind, state)
+
+    def assume(self, test: ast.expr, holds: bool, state: _Latest) -> _Latest | None:
+        answers = {
+            node: answer for node in parts(test) if (answer := self._truth(node)) is not None
+        }
+        return None if self.conditions.truth(test, {}, answers) == (not holds) else state
+
+    def _truth(self, node: ast.expr) -> bool | None:
+        match node:
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                return isinstance(op, ast.IsNot) if self._is_scaler(left) else None
+            case ast.Call(ast.Attribute(owner, "is_enabled")) if self._is_scaler(owner):
+                return True
+            case ast.Name() if is_constant(value := self._passed(node, self._stack), True, False):
+                return is_constant(value, True)
+        return self._is_scaler(node) or None
+
+    def evaluate(self, statement: ast.stmt, state: _Latest) -> _Latest:
+        for node in (
+            () if isinstance(statement, Function | ast.ClassDef) else expressions(statement)
+        ):
+            if not isinstance(node, ast.Call | ast.Attribute):
+                continue
+            if any(isinstance(outer, ast.Lambda) for outer in self.program.ancestors(node)):
+                continue
+            if event := self._event(node):
+                state = self._record(event, state)
+            elif isinstance(node, ast.Call):
+                state = self._call(node, state)
+        return state
+
+    def _record(self, event: Event, state: _Latest) -> _Latest:
+        self.previous[event] |= state
+        self._count += 1
+        return frozenset({event})
+
+    def _call(self, call: ast.Call, state: _Latest) -> _Latest:
+        targets = [f for f in self.calls.targets(call) if f.name not in ("forward", "__init__")]
+        is_lent = any(map(self._is_scaler, arguments(call)))
+        self._paths.add(self._path(call) if targets else ())
+        is_far = len(self._stack) >= _MAX_DEPTH or len(self._paths) > _MAX_CALLS
+        if (
+            not targets
+            or is_far
+            or any(f is entered for f in targets for _, entered in self._stack)
+        ):
+            is_kept = libraries.only_keeps(self.program.qualified(call.func))
+            is_unknown = is_lent and not is_kept
+            if is_unknown or "unscale" in last_name(call):
+                return self._record(Event(Kind.UNKNOWN, self._path(call)), state)
+            return state
+        count = self._count
+        ends = [self._enter(call, function, state) for function in targets]
+        after = self.merge(*ends) or state
+        if self._count > count and len(targets) > 1 and self.calls.is_guess(call):
+            return self._record(Event(Kind.UNKNOWN, self._path(call)), after)
+        return after
+
+    def _enter(self, call: ast.Call, function: Function, state: _Latest) -> _Latest | None:
+        if (call, function) in self._idle:
+            return state
+        bound = self.calls.bind(call, function)
+        self._names |= {parameter.arg for parameter in bound if self._is_scaler(bound[parameter])}
+        self._names |= self.scalers.spellings(self.program.module(function))
+        count = self._count
+        self._stack.append((call, function))
+        after = self.body(function.body, state)
+        self._stack.pop()
+        if self._count == count:
+            self._idle.add((call, function))
+            return state
+        self.entered.add(function)
+        return after
+
+    # One expression
 
     def _is_scaler(self, node: ast.expr) -> bool:
-        return self.scalers.may_be(node) and node in self.scalers
+        is_named = isinstance(node, ast.Name | ast.Attribute) and last_name(node) in self._names
+        if not is_named:
+            return False
+        passed = self._passed(node, self._stack)
+        return self.scalers.is_scaler(node) or bool(passed and self.scalers.is_scaler(passed))
 
-    def _method_event(self, call: ast.Call) -> Event | None:
-        if not isinstance(call.func, ast.Attribute):
-            return None
-        owner, method = call.func.value, call.func.attr
-        if self._is_scaler(owner) and method != "scale" and not _HARMLESS.search(method):
-            kind = _SCALER_METHODS.get(method, Kind.UNKNOWN)
-            optimizer = None if kind is Kind.UPDATE else flow.keyword(call, "optimizer", 0)
-            return self._event(kind, call, owner, optimizer)
-        if method == "zero_grad":
-            return self._event(Kind.ZERO, call, optimizer=owner)
-        if method == "step" and not flow.arguments(call) and is_optimizer(self.module, owner):
-            return self._event(Kind.PLAIN_STEP, call, optimizer=owner)
-        if method == "backward" and last_name(owner) != "self":
-            return self._backward(call, owner)
-        return None
+    def _path(self, node: ast.expr) -> tuple[ast.expr, ...]:
+        return (*(call for call, _ in self._stack), node)
+
+    def _event(self, node: ast.Call | ast.Attribute) -> Event | None:
+        path = self._path(node)
+        if isinstance(node, ast.Attribute):
+            is_read = node.attr == "grad" and gradients.is_measured(self.calls, node)
+            return Event(Kind.READ, path) if is_read else None
+        owner, name = receiver(node), last_name(node)
+        if owner and name in _SCALER_METHODS and self._is_scaler(owner):
+            optimizer = None if name == "update" else argument(node, "optimizer", 0)
+            given = self._reference(optimizer) if optimizer else None
+            return Event(_SCALER_METHODS[name], path, self._reference(owner), given)
+        if owner and name == "zero_grad":
+            return Event(Kind.ZERO, path, None, self._reference(owner))
+        if owner and name == "step" and not arguments(node):
+            if self.scalers.is_optimizer(owner):
+                return Event(Kind.PLAIN_STEP, path, None, self._reference(owner))
+            if "opt" in last_name(owner).lower() and not self.calls.targets(node):
+                return Event(Kind.OTHER_STEP, path)
+        if owner and name == "backward" and not self.calls.targets(node):
+            return self._backward(node, owner)
+        return Event(Kind.CLIP, path) if gradients.is_clip(self.calls, node) else None
 
     def _backward(self, call: ast.Call, owner: ast.expr) -> Event | None:
-        loss = call.args[0] if last_name(owner) == "autograd" and call.args else owner
-        for source in (loss, *flow.values(self.module, loss)):
-            for part in ast.walk(source):
-                if isinstance(part, ast.Attribute) and self._is_scaler(part.value):
-                    kind = Kind.SCALED_BACKWARD if part.attr == "scale" else Kind.UNKNOWN
-                    return self._event(kind, call, part.value)
-                if isinstance(part, ast.Call) and any(map(self._is_scaler, flow.arguments(part))):
-                    return None
-        # `engine.backward(loss)` and apex's `scaled_loss` do their own scaling, and the gradients
-        # of chosen `inputs` are not the optimizer's.
-        is_plain = not (call.args and loss is owner) and "scaled" not in last_name(loss)
-        if is_plain and flow.keyword(call, "inputs") is None:
-            return self._event(Kind.PLAIN_BACKWARD, call)
+        is_function = self.program.qualified(call.func) == "torch.autograd.backward"
+        loss = (argument(call, "tensors", 0) or owner) if is_function else owner
+        if argument(call, "inputs"):
+            return None  # The gradients of chosen inputs are not the optimizer's.
+        for part in self._makers(loss):
+            scaler = receiver(part) if isinstance(part, ast.Call) else None
+            if scaler and last_name(part) == "scale" and self._is_scaler(scaler):
+                return Event(Kind.SCALED_BACKWARD, self._path(call), self._reference(scaler))
+        # `engine.backward(loss)` and apex's `scale_loss` do their own scaling.
+        is_engine = bool(call.args) and not is_function
+        is_scaled = any("scale" in last_name(part) for part in self._makers(loss))
+        kind = Kind.UNKNOWN if is_engine or is_scaled else Kind.PLAIN_BACKWARD
+        return Event(kind, self._path(call))
+
+    def _makers(self, loss: ast.expr) -> Iterator[ast.expr]:
+        """The expressions in a loss, and in the values that its variables are given."""
+        yield from parts(loss)
+        for part in () if isinstance(loss, ast.Call) else parts(loss):
+            for source in self.calls.sources(part):
+                yield from parts(source)
+                if isinstance(item := self.program.parent(source), ast.withitem):
+                    yield from parts(item)
+
+    def _passed(self, node: ast.expr, stack: list[tuple[ast.Call, Function]]) -> ast.expr | None:
+        """What the innermost call passed for a parameter that is never assigned to."""
+        bindings = self.program.definitions(node) if stack and isinstance(node, ast.Name) else []
+        match bindings:
+            case [ast.arg() as parameter] if self.program.routine(parameter) is stack[-1][1]:
+                if self.program.instance_of(parameter):
+                    owner = receiver(stack[-1][0])
+                    return None if isinstance(owner, ast.Call) else owner
+                return binding.passed(self.program, parameter, stack[-1][0])
         return None
 
-    def _call_events(self, call: ast.Call, depth: int) -> Iterator[Event]:
-        module, name = self.module, last_name(call.func)
-        scaler = next(filter(self._is_scaler, flow.arguments(call)), None)
-        lends_scaler = scaler is not None and not _HARMLESS.search(name)
-        other_files = lends_scaler or bool(_WORTH_OPENING.search(name))
-        target = flow.callee(module, call, other_files=other_files) if depth < _MAX_DEPTH else None
-        inner = self._follow(call, target, depth) if target else []
-        yield from inner
-        if lends_scaler and not any(event.scaler for event in inner):
-            yield self._event(Kind.UNKNOWN, call, scaler)
-        elif "unscale" in name:
-            yield self._event(Kind.UNSCALE, call)
-        elif not inner and gradients.looks_like_clip(module, call):
-            yield self._event(Kind.CLIP, call)
-
-    def _follow(self, call: ast.Call, target: Definition, depth: int) -> list[Event]:
-        """The events of a callee, in the caller's terms."""
-        assert isinstance(target.node, Function)
-        events = self._others.get(target.module) or Events(target.module, self._others)
-        inner = events.of(target.node, depth + 1)
-        if not inner:
-            return []
-        if len(inner) > _MAX_EVENTS:
-            return [self._event(Kind.UNKNOWN, call)]
-        if target.node is not self.module.function(call):
-            events.followed.add(target.node)
-        passed = flow.parameters(target.node, call)
-        spellings = {name: self.module.text(value) for name, value in passed.items()}
-
-        def rename(text: str) -> str:
-            return re.sub(r"(?<![\w.'])\w+", lambda word: spellings.get(word[0], word[0]), text)
-
-        # A helper that knows nothing of the scaler is not at fault: the call of it is.
-        is_helper = events is not self or not any(event.scaler for event in inner)
-        when = condition(self.module, call)
-        return [
-            event._replace(
-                node=call if is_helper else event.node,
-                condition=when & event.condition.renamed(rename),
-                path=(call, *event.path) if events is self else (call,),
-                scaler=rename(event.scaler),
-                optimizer=rename(event.optimizer),
-                is_literal=event.is_literal and not is_helper,
-            )
-            for event in inner
-        ]
+    def _reference(self, node: ast.expr) -> Reference:
+        root, stack, suffix = node, self._stack, ""
+        while True:
+            if isinstance(root, ast.Attribute):
+                suffix, root = f".{root.attr}{suffix}", root.value
+            elif isinstance(passed := self._passed(root, stack), ast.Name | ast.Attribute):
+                root, stack = passed, stack[:-1]
+            else:
+                key, text = self.conditions.key(root), ast.unparse(root)
+                return Reference(key + suffix, text + suffix, node, root)

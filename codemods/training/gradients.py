@@ -3,95 +3,92 @@
 from __future__ import annotations
 
 import ast
-import re
 
+from codemods.program.calls import Calls
 from codemods.program.module import Module
-from codemods.training.flow import last_name, mentions, stores, targets, values
+from codemods.program.origins import Item, Origin, Row
+from codemods.program.program import Program, closure
+from codemods.program.syntax import is_constant, last_name, parts, receiver
+from codemods.program.values import Flow
+from codemods.torch_api import libraries, names, precision
 
-_CLIPS = re.compile(r"clip\w*grad|grad\w*clip", re.IGNORECASE)
-# Training frameworks unscale before they clip.
-_FRAMEWORK = re.compile(r"accelerat|fabric|optim|engine|strategy|plugin|trainer|scaler")
-_SAME_VALUES = frozenset(
-    {"abs", "clone", "cpu", "data", "detach", "double", "flatten", "float", "numpy", "reshape"}
-    | {"to", "view"}
-)
-_MEASURES = frozenset(
-    {"add_histogram", "clamp", "clamp_", "clip", "clip_", "max", "mean", "norm", "pow", "square"}
-    | {"std", "vector_norm"}
-)
+_SAME_VALUES = precision.RESHAPES | names("abs cpu double float numpy")
+_MEASURES = names("add_histogram clamp clamp_ clip clip_ max mean norm pow square std vector_norm")
+_FACTORS = ("div", "mul", "reciprocal", "clip", "clamp", "grad", "norm")
 
 
-def looks_like_clip(module: Module, call: ast.Call) -> bool:
-    """For a callee that we cannot read: its name says so, or it is a partial of torch's clip."""
-    func = call.func
-    if isinstance(func, ast.Attribute) and _FRAMEWORK.search(last_name(func.value).lower()):
-        return False
-    if _CLIPS.search(last_name(func)):
-        return True
-    return "clip" in last_name(func) and any(
-        "clip_grad_" in module.text(value) for value in values(module, func)
-    )
+def is_clip(calls: Calls, call: ast.Call) -> bool:
+    """Whether it is a library's clip, also through a variable, a partial or a lambda."""
+    found = [callee for callee in calls.outside(call) if isinstance(callee, str)]
+    lambdas = (code for code in calls.may_run(call) if isinstance(code, ast.Lambda))
+    found += [calls.program.qualified(node) for code in lambdas for node in calls.body(code)]
+    return any(libraries.is_clip(n) or (n.startswith("timm.") and "clip_grad" in n) for n in found)
 
 
-def is_measured(module: Module, grad: ast.Attribute) -> bool:
+def is_measured(calls: Calls, grad: ast.Attribute) -> bool:
     """Whether ``p.grad`` of a parameter goes into a norm or the like.
 
     The gradient of an input is none of the optimizer's, so ``unscale_`` would not change it. A
     test for None or inf, a sum over processes and a division by a constant work at any scale.
     """
-    if not _is_parameter(module, grad.value):
-        return False
+    program = calls.program
     node: ast.AST = grad
-    while isinstance(parent := module.parent(node), ast.Attribute) and parent.attr in _SAME_VALUES:
-        node = module.call_of(parent) or parent
-    if isinstance(parent, ast.BinOp):
-        measured = isinstance(parent.op, ast.Pow)
-    else:
-        measured = last_name(getattr(parent, "func", parent) or node) in _MEASURES
-    return measured and not _is_normalised(module.function(grad) or module.tree)
+    while isinstance(parent := program.parent(node), ast.Attribute) and parent.attr in _SAME_VALUES:
+        node = program.call_of(parent) or parent
+    is_power = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Pow)
+    if not (is_power or last_name(parent) in _MEASURES):
+        return False
+    return _is_parameter(calls, grad.value) and not _is_normalised(program.routine(grad))
 
 
-def _is_parameter(module: Module, node: ast.expr) -> bool:
-    if isinstance(node, ast.Attribute):
-        return node.attr in ("weight", "bias")
-    for target in stores(module, node):
-        kinds = ast.For | ast.comprehension | ast.stmt
-        binder = next(outer for outer in module.ancestors(target) if isinstance(outer, kinds))
-        if isinstance(binder, ast.For | ast.comprehension) and "param" in module.text(binder.iter):
-            return True
-    return False
+def _is_parameter(calls: Calls, node: ast.expr) -> bool:
+    def container(origin: Origin) -> list[Origin]:
+        if isinstance(origin, ast.Call) and last_name(origin) == "items":
+            return calls.origins.of(receiver(origin) or origin)
+        return [origin.node] if isinstance(origin, Item | Row) else []
+
+    reached = closure([node, *calls.origins.of(node)], container)
+    found = {
+        last_name(origin) for origin in reached if isinstance(origin, ast.Attribute | ast.Call)
+    }
+    return not found.isdisjoint(names("bias named_parameters param_groups parameters weight"))
 
 
-def _is_normalised(scope: ast.AST) -> bool:
+def _is_normalised(routine: ast.AST) -> bool:
     """In ``grad / norm`` the scale cancels out, as in adversarial training."""
     return any(
         isinstance(node, ast.BinOp)
         and isinstance(node.op, ast.Div)
-        and any(last_name(part) == "grad" for part in ast.walk(node.left))
-        and any("norm" in last_name(part) for part in ast.walk(node.right))
-        for node in ast.walk(scope)
+        and "grad" in map(last_name, parts(node.left))
+        and not isinstance(node.right, ast.Constant)
+        and not any(last_name(part) in _MEASURES for part in parts(node.left))
+        for node in ast.walk(routine)
     )
 
 
-def corrections(module: Module) -> list[ast.expr]:
-    """Reads of the loss scale that go into a product, a quotient or a call: unscaling by hand.
+def are_set_by_hand(program: Program, module: Module) -> bool:
+    values = filter(None, map(program.assigned, module.named("grad")))
+    return not all(is_constant(value, None) for value in values)
+
+
+def corrects_for_scale(program: Program, module: Module) -> bool:
+    """Whether the loss scale goes into a product, a quotient or a clip: unscaling by hand.
 
     Other reads compare the scale, to see whether a step was skipped, or log it.
     """
-    found: list[ast.expr] = []
-    for node in mentions(module, ("get_scale", "_get_scale_async", "_scale")):
-        read = module.call_of(node) or node
-        names = {last_name(target) for target in targets(module, read)}
-        if any(_is_factor(module, use) for use in (read, *mentions(module, names))):
-            found.append(read)
-    return found
 
+    def derive(node: ast.expr) -> ast.expr | None:
+        parent = program.parent(node)
+        call = program.call_of(parent) if isinstance(parent, ast.Attribute) else parent
+        return call if isinstance(call, ast.Call) and last_name(call) in ("float", "item") else None
 
-def _is_factor(module: Module, node: ast.expr) -> bool:
-    for outer in module.ancestors(node):
-        if isinstance(outer, ast.BinOp | ast.AugAssign):
-            return isinstance(outer.op, ast.Mult | ast.Div | ast.Pow)
-        name = last_name(outer.func) if isinstance(outer, ast.Call) else ""
-        if re.search(r"^(?:_foreach_)?(?:div|mul)|reciprocal|clip|grad|norm", name):
+    flow = Flow(program.cached(Calls), derive)
+    for name in ("get_scale", "_get_scale_async", "_scale"):
+        for node in module.named(name):
+            flow.add(module.call_of(node) or node)
+    for outer in (outer for node in flow.holders for outer in program.ancestors(node)):
+        if isinstance(getattr(outer, "op", None), ast.Mult | ast.Div | ast.Pow):
+            return True
+        if isinstance(outer, ast.Call) and any(word in last_name(outer) for word in _FACTORS):
             return True
     return False

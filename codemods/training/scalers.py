@@ -1,84 +1,100 @@
-"""Which expressions are a GradScaler or an optimizer."""
+"""Which expressions are one of torch's GradScalers, or an optimizer."""
 
 from __future__ import annotations
 
 import ast
-import re
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cache
 
+from codemods.program.calls import Calls
+from codemods.program.conditions import Conditions
 from codemods.program.module import Module
-from codemods.program.names import qualified, within
-from codemods.training.flow import is_false, keyword, last_name, mentions, values
+from codemods.program.origins import Added, Instance, Origin
+from codemods.program.program import Program, spelled
+from codemods.program.syntax import (
+    argument,
+    expressions,
+    is_constant,
+    is_store,
+    last_name,
+    receiver,
+)
 
-#: `.scale(`, `GradScaler` or `scaler.step`. One literal in front keeps the search fast.
-SCALER_TRIGGER = r"cale(?:(?<=\.scale)\s*\(|(?<=GradScale)r|r\w*\s*\.\s*step)"
-
-_OPTIMIZER = r"optim|(?:^|_)opt(?:$|_|[A-Z\d])|^opt[dg]$|Optim"
-_STEPS_WITHOUT_GRADIENTS = r"(?i)sched|(?:^|_)(?:ema|lr|swa)(?:$|_)"
+#: A file that uses a scaler holds one of these words.
+TRIGGERS = ("scale", "GradScaler")
+_CLASSES = ("GradScaler", "ShardedGradScaler")
+_NO_OPTIMIZERS = ("lr_scheduler", "swa_utils")
 
 
 class Scalers:
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    """Get it with ``program.cached(Scalers)``."""
 
-    @cached_property
-    def constructions(self) -> list[ast.Call]:
-        """The calls that build one of torch's scalers, unless it is plainly switched off."""
-        module = self.module
-        return [
-            call
-            for node in mentions(module, ("GradScaler", "ShardedGradScaler"))
-            if (call := module.call_of(node))
-            and (qualified(module, node) or "").startswith(("torch.", "fairscale."))
-            and not is_false(keyword(call, "enabled"))
-        ]
+    def __init__(self, program: Program) -> None:
+        self.program, self.origins = program, program.cached(Calls).origins
+        self.key = program.cached(Conditions).key
+        self.is_scaler = cache(self._is_scaler)
+        self.spellings = cache(self._list_spellings)
 
-    def __contains__(self, node: ast.expr) -> bool:
-        if not isinstance(node, ast.Name | ast.Attribute):
-            return False
-        built = [value for value in values(self.module, node) if isinstance(value, ast.Call)]
-        if any(call in self.constructions for call in built):
-            return True
-        # Projects have scalers of their own, with the same method names and other duties.
-        if any(re.fullmatch(r"[A-Z]\w*Scaler?", last_name(call.func)) for call in built):
-            return False
-        return self.module.text(node) in self._used_as_one
+    def constructions(self, module: Module) -> list[ast.Call]:
+        """The calls that build a scaler, unless it is plainly switched off."""
+        calls = (module.call_of(node) for name in _CLASSES for node in spelled(module, name))
+        return [call for call in calls if call and self._builds(call) and not _is_off(call)]
 
-    def may_be(self, node: ast.expr) -> bool:
-        """A quick test, for the many expressions that are nothing of the kind."""
-        return last_name(node) in self._names
+    def _builds(self, origin: Origin) -> bool:
+        name = self.program.qualified(origin.func) if isinstance(origin, ast.Call) else ""
+        return name.startswith(("torch.", "fairscale.")) and name.endswith(_CLASSES)
 
-    @cached_property
-    def _names(self) -> set[str]:
-        stored = (self.module.statement(call) for call in self.constructions)
-        names = {last_name(node) for statement in stored for node in ast.walk(statement)}
-        return names | {text.rpartition(".")[2] for text in self._used_as_one}
+    def _list_spellings(self, module: Module) -> set[str]:
+        """The names under which a file may hold a scaler. Only these are looked into."""
+        statements = map(module.statement, self.constructions(module))
+        targets = (node for s in statements for node in expressions(s) if is_store(node))
+        return set(map(last_name, [*_used_as_scalers(module), *targets])) - {""}
 
-    @cached_property
-    def _used_as_one(self) -> set[str]:
-        """Receivers of ``.scale(loss).backward()``, and ``scaler.step(optimizer)`` by its name."""
-        module, found = self.module, set()
-        for method in module.nodes(ast.Attribute):
-            call = module.call_of(method) if method.attr in ("scale", "step") else None
-            if call is None or not call.args:
-                continue
-            if method.attr == "scale":
-                is_scaler = last_name(module.parent(call) or call) == "backward"
-            else:
-                is_scaler = "caler" in last_name(method.value)
-            if is_scaler:
-                found.add(module.text(method.value))
-        return found
+    def _is_scaler(self, node: ast.expr) -> bool:
+        """False for a subclass or another library's class, which may have other duties."""
+        if known := self._known(node):
+            return all(map(self._builds, known)) and not all(map(_is_off, known))
+        return any(
+            self.key(use) == self.key(node) for use in _used_as_scalers(self.program.module(node))
+        )
+
+    def is_optimizer(self, node: ast.expr) -> bool:
+        """By its class, or else by a use that only an optimizer has."""
+        if known := self._known(node):
+            return all(map(self._builds_optimizer, known))
+        module = self.program.module(node)
+        members = (n for name in ("zero_grad", "param_groups") for n in module.named(name))
+        uses = [member.value for member in members if isinstance(member, ast.Attribute)]
+        uses += [call.args[0] for call in _methods(module, "step", "unscale_") if call.args]
+        return any(last_name(u) == last_name(node) and self.key(u) == self.key(node) for u in uses)
+
+    def _builds_optimizer(self, origin: Origin) -> bool:
+        if isinstance(origin, Instance):
+            names = self.program.library_bases(origin.cls)
+        else:
+            names = [self.program.qualified(origin.func)] if isinstance(origin, ast.Call) else []
+        return any(".optim" in n and not any(part in n for part in _NO_OPTIMIZERS) for n in names)
+
+    def _known(self, node: ast.expr) -> list[Origin]:
+        found = (o for o in self.origins.of(node) if not isinstance(o, ast.Constant | Added))
+        return [origin for origin in found if not self.origins.has_unknown_class(origin)]
 
 
-def is_optimizer(module: Module, node: ast.expr) -> bool:
-    """By what the file assigns to it, or else by its name."""
-    built = [value.func for value in values(module, node) if isinstance(value, ast.Call)]
-    if any(re.search(_STEPS_WITHOUT_GRADIENTS, last_name(n)) for n in (node, *built)):
-        return False
-    origins = [qualified(module, func) or "" for func in built if last_name(func)[:1].isupper()]
-    if any("lr_scheduler" in origin for origin in origins):
-        return False
-    return any(within(o, "torch.optim") for o in origins) or bool(
-        re.search(_OPTIMIZER, last_name(node))
-    )
+def _is_off(origin: Origin) -> bool:
+    return isinstance(origin, ast.Call) and is_constant(argument(origin, "enabled"), False)
+
+
+def _methods(module: Module, *names: str) -> Iterator[ast.Call]:
+    calls = (module.call_of(node) for name in names for node in module.named(name))
+    return (call for call in calls if call and receiver(call))
+
+
+def _used_as_scalers(module: Module) -> list[ast.expr]:
+    """The ``s`` of ``s.scale(loss).backward()``, ``s.unscale_(o)``, ``s.step(o); s.update()``."""
+    updated = {last_name(receiver(call)) for call in _methods(module, "update") if not call.args}
+    calls = [
+        call for call in _methods(module, "scale") if last_name(module.parent(call)) == "backward"
+    ]
+    calls += _methods(module, "unscale_")
+    calls += [call for call in _methods(module, "step") if last_name(receiver(call)) in updated]
+    return [owner for call in calls if call.args and (owner := receiver(call))]

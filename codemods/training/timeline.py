@@ -1,125 +1,254 @@
-"""The events of one run through a training function, and questions about their order."""
+"""The events of one training function, and questions about their order."""
 
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Sequence
-from enum import Enum, auto
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
 
+from codemods.findings import Finding, Fix, Message
+from codemods.program.conditions import Condition, conjuncts, guards
 from codemods.program.module import Module
-from codemods.training.conditions import Condition
-from codemods.training.flow import keyword, stores
+from codemods.program.program import Program, closure
+from codemods.program.syntax import Loop, argument, is_pure, last_name, parts
+from codemods.torch_api import names
+from codemods.training import gradients
+from codemods.training.events import Event, EventWalk, Kind, Reference
 from codemods.training.scalers import Scalers
 
-_SWITCH = (
-    r"(?i)(?<![a-z])amp(?![a-z])|16|32|apex|autocast|cpu|cuda|deepspeed|device|dtype|gpu|half|mixed"
-    r"|precision|scal|tpu|xla"
+_TURNS_ON = names("amp fp16 half mixed_precision use_amp use_fp16")
+_MODES = names(
+    "16 32 amp apex autocast cpu cuda deepspeed device dtype gpu half mixed precision scal tpu xla"
 )
-_TURNS_ON = r"(?:\w+\.)*_?(?:use_|is_)?(?:amp|fp16|half|mixed|mixed_precision)"
 
 
-class Kind(Enum):
-    SCALED_BACKWARD = auto()
-    PLAIN_BACKWARD = auto()
-    UNSCALE = auto()
-    #: Arithmetic with the loss scale.
-    CORRECTION = auto()
-    CLIP = auto()
-    READ = auto()
-    SCALER_STEP = auto()
-    PLAIN_STEP = auto()
-    UPDATE = auto()
-    ZERO = auto()
-    #: The scaler goes to code that we cannot read, which may do any of the above.
-    UNKNOWN = auto()
+def timelines(program: Program, module: Module) -> list[Timeline]:
+    """One for each routine that uses a scaler and is not a mere part of another in its file."""
+    spellings = program.cached(Scalers).spellings(module)
+    uses = (node for name in sorted(spellings) for node in module.named(name))
+
+    def callers(routine: ast.AST) -> list[ast.AST]:
+        return [program.routine(node) for node in module.named(getattr(routine, "name", ""))]
+
+    routines = closure(map(program.routine, uses), callers)  # type: ignore[arg-type]
+    walks = {routine: EventWalk(program, routine) for routine in routines}
+    return [
+        Timeline(module, walk)
+        for routine, walk in walks.items()
+        if any(event.scaler for event in walk.previous)
+        and not any(routine in other.entered for other in walks.values() if other is not walk)
+    ]
 
 
-class Event(NamedTuple):
-    kind: Kind
-    #: Where to report it: the node itself, or the call of the helper that holds it.
-    node: ast.expr
-    condition: Condition
-    #: The calls that lead to it and then the node itself, as far as they are in this file.
-    path: tuple[ast.expr, ...]
-    #: How the function spells the scaler and the optimizer, where the event has one.
-    scaler: str = ""
-    optimizer: str = ""
-    #: Whether ``node`` is the operation itself, and not the call of a helper.
-    is_literal: bool = True
-
-
-class Timeline(NamedTuple):
-    module: Module
-    scalers: Scalers
-    events: Sequence[Event]
+class Timeline:
+    def __init__(self, module: Module, walk: EventWalk) -> None:
+        self.module, self.program, self.calls = module, walk.program, walk.calls
+        self.scalers, self.conditions = walk.scalers, walk.conditions
+        self.events = list(walk.previous)
+        self._previous = dict(walk.previous)
+        self._next: dict[Event, set[Event]] = defaultdict(set)
+        for event, earlier in walk.previous.items():
+            for other in earlier:
+                self._next[other].add(event)
+        self.guards = cache(self._list_guards)
 
     def all(self, *kinds: Kind) -> list[Event]:
-        return self.between(None, None, *kinds)
+        return [event for event in self.events if event.kind in kinds]
 
-    def between(self, first: Event | None, last: Event | None, *kinds: Kind) -> list[Event]:
-        """The events of these kinds strictly between two others. None is an open end."""
-        start = self.events.index(first) + 1 if first else 0
-        end = self.events.index(last) if last else None
-        return [event for event in self.events[start:end] if event.kind in kinds]
+    def before(self, event: Event, *kinds: Kind, of: Reference | None = None) -> list[Event]:
+        """On each path to an event, the last one of these kinds, and ``of`` that optimizer."""
+        return self._nearest(self._previous, event, _matcher(kinds, of))
 
-    def runs_with(self, event: Event, witness: Event) -> bool:
-        """Whether ``event`` can run in a pass in which ``witness`` uses an active scaler.
+    def after(self, event: Event, *kinds: Kind) -> list[Event]:
+        return self._nearest(self._next, event, _matcher(kinds, None))
+
+    def _nearest(
+        self, edges: Mapping[Event, set[Event]], start: Event, ends: Callable[[Event], bool]
+    ) -> list[Event]:
+        reached = closure(edges.get(start, ()), lambda e: () if ends(e) else edges.get(e, ()))
+        return [event for event in self.events if event in reached and ends(event)]
+
+    # Conditions
+
+    def _list_guards(self, event: Event) -> dict[tuple[str, bool], Condition]:
+        """What has to hold for an event to run, apart from the scaler being on."""
+        found = (
+            c for node in event.path for g in guards(self.program, node) for c in conjuncts(*g)
+        )
+        spellings = self.scalers.spellings(self.module)
+        return {
+            fact: (test, holds)
+            for test, holds in found
+            for fact in self.conditions.facts([(test, holds)]).items()
+            or [(self.conditions.key(test), holds)]
+            if fact not in self._enabled and spellings.isdisjoint(map(last_name, parts(test)))
+        }
+
+    @cached_property
+    def _enabled(self) -> set[tuple[str, bool]]:
+        scalers = {event.scaler.node for event in self.events if event.scaler}
+        made = {
+            o for node in scalers for o in self.calls.origins.of(node) if isinstance(o, ast.Call)
+        }
+        switches = filter(None, (argument(call, "enabled") for call in made))
+        return set(self.conditions.facts((switch, True) for switch in switches).items())
+
+    def exclude(self, *events: Event) -> bool:
+        """Whether the events are in branches that cannot all run in one pass."""
+        found = [condition for event in events for condition in self.guards(event).values()]
+        known = {fact for event in events for fact in self.guards(event)} | self._enabled
+        return any((key, not holds) in known for key, holds in known) or any(
+            self.conditions.truth(test, dict(known)) == (not holds) for test, holds in found
+        )
+
+    def implies(self, event: Event, other: Event) -> bool:
+        """Whether ``other`` has no condition that ``event`` lacks."""
+        return self.guards(other).keys() <= self.guards(event).keys()
+
+    def witness(self, event: Event, candidates: list[Event], *kinds: Kind) -> Event | None:
+        """One of these kinds that can run in the same pass as ``event``.
 
         Two tests of the precision mode, such as ``args.amp`` and ``self.fp32``, are seldom
-        independent, so an event under one that the witness does not share gets the benefit of
-        the doubt.
+        independent, so an event under one that the other does not share gets the benefit of the
+        doubt.
         """
-        shared = {test for test, _ in witness.condition.facts}
-        switches = [keyword(call, "enabled") for call in self.scalers.constructions]
-        enabled = {self.module.text(switch) for switch in switches if switch}
-        for test, holds in event.condition.facts:
-            turns_on = test in enabled or re.fullmatch(_TURNS_ON, test)
-            if test not in shared and (not holds if turns_on else re.search(_SWITCH, test)):
-                return False
-        return not exclude(event, witness)
+        for other in (other for other in candidates if other.kind in kinds):
+            own = (c for fact, c in self.guards(event).items() if fact not in self.guards(other))
+            if not (self.exclude(event, other) or any(map(_may_turn_off, own))):
+                return other
+        return None
 
-    def latest(self, kind: Kind, event: Event) -> Event | None:
-        """The last event of a kind that runs before ``event`` in the same pass."""
-        earlier = reversed(self.between(None, event, kind))
-        return next((other for other in earlier if self.runs_with(event, other)), None)
+    def _varies(self, test: ast.expr) -> bool:
+        """Whether a test reads something that changes from one iteration to the next."""
+        program = self.program
+        sources = (s for n in parts(test) if isinstance(n, ast.Name) for s in self.calls.sources(n))
+        return any(
+            program.loops(node) or isinstance(program.parent(node), ast.AugAssign)
+            for node in (*self.conditions.stores(test), *sources)
+        )
 
-    def following(self, kind: Kind, event: Event) -> Event | None:
-        """The first event of a kind that runs after ``event`` in the same pass."""
-        later = self.between(event, None, kind)
-        return next((other for other in later if self.runs_with(event, other)), None)
+    # The scaler's own order
+
+    def loops(self, event: Event) -> list[Loop]:
+        """The loops around an event, innermost first, also those of its callers."""
+        return [loop for node in reversed(event.path) for loop in self.program.loops(node)]
+
+    def repeated(self, event: Event, *kinds: Kind) -> Event | None:
+        """An event of these kinds, for the same optimizer, with no ``update`` since."""
+        if event.optimizer is None or self.all(Kind.UNKNOWN):
+            return None
+        earlier = self.before(event, Kind.UPDATE, *kinds, of=event.optimizer)
+        for other in (other for other in earlier if other.kind in kinds):
+            between = self.events[self.events.index(other) : self.events.index(event)]
+            if other == event:
+                is_sure = self._loops_without_update(event, event.optimizer)
+            else:
+                is_nested = self.implies(event, other) or self.implies(other, event)
+                is_sure = (
+                    bool(between) and is_nested and Kind.UPDATE not in (e.kind for e in between)
+                )
+                is_sure &= not self._is_rebound(event.optimizer)
+            if is_sure:
+                return other
+        return None
+
+    def _loops_without_update(self, event: Event, optimizer: Reference) -> bool:
+        loop = self.loops(event)[0] if self.loops(event) else None
+        if loop is None or self._is_rebound(optimizer, loop):
+            return False
+        updates = [update for update in self.all(Kind.UPDATE) if loop in self.loops(update)]
+        ours, theirs = self.guards(event), self.guards(updates[0]) if updates else {}
+        # A test of its own that changes may well pick the very passes that end in the update.
+        own = (test for fact, (test, _) in ours.items() if fact not in theirs)
+        if len(updates) > 1 or any(self._varies(test) or not is_pure(test) for test in own):
+            return False
+        skips = [test for fact, (test, _) in theirs.items() if fact not in ours]
+        return not updates or (bool(skips) and all(map(self._varies, skips)))
+
+    def _is_rebound(self, optimizer: Reference, loop: Loop | None = None) -> bool:
+        """Whether the same spelling may stand for another optimizer the next time."""
+        program = self.program
+        variables = [node for node in parts(optimizer.root) if isinstance(node, ast.Name)]
+        stores = [store for node in variables for store in program.definitions(node)]
+        if loop is None:
+            return len(stores) > len(variables)
+        outside = (program.routine(loop), *(program.module(node).tree for node in stores))
+        return any(
+            program.contains(loop, store)
+            or not (program.routine(store) in outside or program.instance_of(store))
+            for store in stores
+        )
+
+    def is_never_updated(self, step: Event) -> bool:
+        """An update of a scaler that never steps is this scaler's, under another name."""
+        scalers = {event.scaler.key for event in self.all(Kind.SCALER_STEP) if event.scaler}
+        others = scalers - {step.scaler.key if step.scaler else ""}
+        updates = self.all(Kind.UPDATE)
+        if self.all(Kind.UNKNOWN) or any(u.scaler and u.scaler.key not in others for u in updates):
+            return False
+        seen, spellings = (
+            {update.path[-1] for update in updates},
+            self.scalers.spellings(self.module),
+        )
+        return not any(
+            self.program.call_of(node) not in seen
+            and (last_name(node.value) in spellings or "scaler" in last_name(node.value).lower())
+            for node in self.program.attributes("update")
+        )
+
+    def may_be_same(self, left: Reference | None, right: Reference | None) -> bool:
+        if left is None or right is None or left.key == right.key:
+            return True
+        made = (set(self.calls.origins.of(side.node)) for side in (left, right))
+        return not next(made).isdisjoint(next(made))
+
+    @cached_property
+    def corrects_for_scale(self) -> bool:
+        modules = {self.program.module(node) for event in self.events for node in event.path}
+        return any(gradients.corrects_for_scale(self.program, module) for module in modules)
+
+    # Reporting
+
+    def finding(self, event: Event, code: str, message: Message, fix: Fix | None) -> Finding:
+        """A helper that knows nothing of the scaler is not at fault: the call of it is."""
+        program = self.program
+        knowing = {program.routine(node) for e in self.events if e.scaler for node in e.path}
+        own = [node for node in event.path if program.module(node) is self.module]
+        node = next((n for n in reversed(own) if program.routine(n) in knowing), own[-1])
+        return self.module.finding(node, code, message, fix)
+
+    def statement(self, event: Event) -> ast.stmt | None:
+        """The statement of this file that consists of just the event's call."""
+        parent = self.module.parent(event.path[-1])
+        return parent if isinstance(parent, ast.Expr) else None
+
+    def is_stable(self, name: ast.expr, first: ast.stmt, last: ast.stmt) -> bool:
+        """Whether a dotted name, read at ``last``, has the same value from ``first`` on."""
+        if not all(isinstance(part, ast.Name | ast.Attribute) for part in parts(name)):
+            return False
+        stores = (s for s in self.conditions.stores(name) if self.program.module(s) is self.module)
+        return not any(first.lineno <= getattr(s, "lineno", 0) <= last.lineno for s in stores)
 
 
-def exclude(*events: Event) -> bool:
-    """Whether the events are in branches that cannot all run."""
-    together = Condition()
-    for event in events:
-        together &= event.condition
-    return not together.is_possible()
+def _matcher(kinds: tuple[Kind, ...], optimizer: Reference | None) -> Callable[[Event], bool]:
+    def matches(event: Event) -> bool:
+        is_other = optimizer and event.optimizer and event.optimizer.key != optimizer.key
+        return event.kind in kinds and not is_other
+
+    return matches
 
 
-def own_statement(module: Module, event: Event) -> ast.stmt | None:
-    """The statement that consists of just this call, with no use of its result."""
-    parent = module.parent(event.node)
-    return parent if event.is_literal and isinstance(parent, ast.Expr) else None
-
-
-def is_stable(module: Module, name: ast.expr, first: ast.AST, last: ast.AST) -> bool:
-    """Whether a plain name, read at ``last``, has the same value from ``first`` on."""
-    if not re.fullmatch(r"[\w.]+", module.text(name)):
+def _may_turn_off(condition: Condition) -> bool:
+    test, holds = condition
+    if holds and last_name(test) in _TURNS_ON:
         return False
-    root = next(node for node in ast.walk(name) if isinstance(node, ast.Name))
-    start, end = module.statement(first).lineno, module.statement(last).lineno
-    lines = (getattr(store, "lineno", 0) for n in (name, root) for store in stores(module, n))
-    return not any(start <= line <= end for line in lines)
+    words = (
+        str(getattr(n, "value", "")) if isinstance(n, ast.Constant) else last_name(n)
+        for n in parts(test)
+    )
+    return any(mode in word.lower() for word in words if not word.isdigit() for mode in _MODES)
 
 
-def scaler_of(event: Event) -> ast.expr | None:
-    """The scaler in ``scaler.step(...)`` or ``scaler.scale(...).backward()``."""
-    match event.node if event.is_literal else None:
-        case ast.Call(ast.Attribute(ast.Call(ast.Attribute(scaler, "scale")), "backward")):
-            return scaler
-        case ast.Call(ast.Attribute(scaler, "step")):
-            return scaler
-    return None
+def text(reference: Reference | None, default: str = "scaler") -> str:
+    return reference.text if reference else default

@@ -21,6 +21,7 @@ def test_case(case, tmp_path):
         assert harness.run(tmp_path, fixed.files)[1].strip() == case.extra["prints"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="an older torch still has some")
 @pytest.mark.parametrize("name", sorted(removed.NAMES))
 def test_the_name_is_gone_and_its_replacement_is_there(name):
     with pytest.raises(

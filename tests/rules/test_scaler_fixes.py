@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 
-from tests.rules.projects import assert_rewritten, findings, migrate
+from tests import harness
 
 SCRIPT = """\
 import torch
@@ -59,6 +59,17 @@ def script(lines):
     return SCRIPT + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
+def migrate(root, text, **options):
+    fixed = harness.fix(root, {"train.py": text}, "AMP", **options)
+    return fixed.files["train.py"], fixed
+
+
+def assert_only_reported(root, text, **options):
+    after, result = migrate(root, text, **options)
+    assert after == text
+    assert result.remaining
+
+
 def weights(text, *, on):
     namespace = {"ON": on}
     exec(text, namespace)
@@ -75,7 +86,7 @@ def trains_as_without_scaler(text, reference):
 @pytest.mark.parametrize("name", FIXED)
 def test_fix_restores_training(tmp_path, name):
     before = script(FIXED[name])
-    after, result = migrate(tmp_path, before, "AMP")
+    after, result = migrate(tmp_path, before)
     assert not trains_as_without_scaler(before, before)
     assert trains_as_without_scaler(after, before)
     assert result.remaining == []
@@ -83,12 +94,12 @@ def test_fix_restores_training(tmp_path, name):
 
 @pytest.mark.parametrize("name", REPORTED)
 def test_doubtful_case_is_only_reported(tmp_path, name):
-    assert assert_rewritten(tmp_path, script(REPORTED[name]), None, "AMP").remaining
+    assert_only_reported(tmp_path, script(REPORTED[name]))
 
 
 @pytest.mark.parametrize("name", FIXED)
 def test_to_shim_changes_no_native_code(tmp_path, name):
-    assert assert_rewritten(tmp_path, script(FIXED[name]), None, "AMP", to="shim").remaining
+    assert_only_reported(tmp_path, script(FIXED[name]), to="shim")
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -102,8 +113,10 @@ def test_random_loop_is_reported_exactly_if_it_trains_wrongly(tmp_path, seed):
     # Before a plain step, a clip that always binds would hide the scale.
     clip = choose([[], [CLIP], ["scaler.unscale_(optimizer)", CLIP]]) if STEP in step else []
     update = [*clip, *step, ZERO]
+    if clip[1:] and choose([True, False]):  # An unscale after each backward pass.
+        backward, update = [*backward, update[0]], update[1:]
     before = script(backward + choose([update, ["if i % 2:", *(f"    {s}" for s in update)]]))
     is_right = trains_as_without_scaler(before, before)
-    assert bool(findings(tmp_path, before, "AMP")) != is_right, before
-    after, result = migrate(tmp_path, before, "AMP")
+    assert bool(harness.check(tmp_path, {"train.py": before}, "AMP")) != is_right, before
+    after, result = migrate(tmp_path, before)
     assert result.remaining or trains_as_without_scaler(after, before), after

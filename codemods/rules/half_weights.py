@@ -1,0 +1,120 @@
+"""A GradScaler steps an optimizer whose weights are float16.
+
+The first step raises `Attempting to unscale FP16 gradients`. apex's O2 halved the model and kept
+float32 copies for the optimizer. torch.amp has no such copies: the weights stay float32, and
+autocast makes the float16 ones.
+
+```python
+model = Net().half()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+scaler = torch.amp.GradScaler("cuda")
+```
+
+Drop the `.half()`, or the `dtype=torch.float16` that the model is built with. Nothing is reported
+where weights are frozen or cast back. There is no fix, since inputs may be halved to match.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.findings import Finding, Options
+from codemods.program.calls import Calls
+from codemods.program.module import Module
+from codemods.program.origins import Instance
+from codemods.program.program import Program
+from codemods.program.scopes import Function
+from codemods.program.syntax import (
+    argument,
+    is_store,
+    last_name,
+    position,
+    receiver,
+)
+from codemods.torch_api import precision
+from codemods.training import scalers
+from codemods.training.autocast import Autocast
+from codemods.training.events import Event, Kind
+from codemods.training.timeline import Timeline, timelines
+
+CODE = "AMP011"
+TRIGGERS = scalers.TRIGGERS
+
+
+def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    for timeline in program.cached(timelines, module):
+        for step in timeline.all(Kind.SCALER_STEP):
+            casts = (_cast(timeline, step, model) for model in _models(timeline, step))
+            if cast := next(filter(None, casts), None):
+                message = (
+                    "the weights are made float16 on ",
+                    program.module(cast).place(cast),
+                    ", and GradScaler refuses float16 gradients; keep them float32 under autocast",
+                )
+                yield timeline.finding(step, CODE, message, None)
+
+
+def _models(timeline: Timeline, step: Event) -> Iterator[ast.expr]:
+    """The ``model`` of the ``model.parameters()`` that torch's optimizer was built on."""
+    calls = timeline.calls
+    for made in calls.sources(step.optimizer.node) if step.optimizer else ():
+        if isinstance(made, ast.Call) and calls.library(made).startswith("torch.optim."):
+            for source in calls.sources(argument(made, "params", 0) or made):
+                if isinstance(source, ast.Call) and last_name(source) == "parameters":
+                    yield from filter(None, [receiver(source)])
+
+
+def _cast(timeline: Timeline, step: Event, model: ast.expr) -> ast.Call | None:
+    """The call that leaves a model in float16 for the whole of training."""
+    program, origins = timeline.program, timeline.calls.origins.of(model)
+    made = (
+        origins[0].node
+        if len(origins) == 1 and isinstance(origins[0], Instance)
+        else origins[0]
+        if len(origins) == 1
+        else None
+    )
+    if not isinstance(made, ast.Call):
+        return None
+    holders = program.cached(Autocast).holders(made)
+    methods = [made, *filter(None, (program.call_of(program.parent(h) or h) for h in holders))]
+    casts = [call for call in methods if last_name(call) == "half" or _names_half(program, call)]
+    if model not in holders or len(casts) != 1 or not _precedes(timeline, made, casts[0], step):
+        return None
+    # Some weights may be cast back, or be frozen so that only new ones are trained.
+    for module in set(map(program.module, holders)):
+        if any(map(module.named, ("requires_grad", "requires_grad_"))):
+            return None
+        if any(map(is_store, module.named("data"))) or any(
+            isinstance(module.parent(module.call_of(node) or node), ast.Expr)
+            for node in module.named("float")
+        ):
+            return None
+    return None if "float" in map(last_name, methods) else casts[0]
+
+
+def _names_half(program: Program, call: ast.Call) -> bool:
+    given = call.args if last_name(call) == "to" else []
+    values = [*given, *(k.value for k in call.keywords if k.arg in ("dtype", "torch_dtype"))]
+    is_ours = bool(program.cached(Calls).targets(call))
+    return not is_ours and any(program.qualified(v) in precision.HALF_DTYPES for v in values)
+
+
+def _precedes(timeline: Timeline, made: ast.Call, cast: ast.Call, step: Event) -> bool:
+    program, calls = timeline.program, timeline.calls
+    routine, home = program.routine(cast), program.routine(made)
+    if isinstance(home, Function) and len(calls.callers(home)) > 1 and home is not routine:
+        return False  # A factory, which may also make a copy for evaluation.
+    if not timeline.implies(step, Event(Kind.UNKNOWN, (cast,))) or program.loops(cast):
+        return False
+    stepping = calls.above([step.path[-1]])
+    training = [
+        node
+        for node in calls.body(routine)
+        if node is step.path[-1]
+        or (isinstance(node, ast.Call) and any(f in stepping for f in calls.targets(node)))
+    ]
+    return all(position(cast) < position(node) for node in training) and (
+        bool(training) or routine is home
+    )
