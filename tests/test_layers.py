@@ -113,5 +113,4 @@ def test_no_imports_go_in_a_circle():
     graph = {
         name: {t for t in imports(name) if t in FILES and not inside(name, t)} for name in FILES
     }
-    graph["codemods.program.module"].discard("codemods.program.project")  # For its types only.
     assert set(TopologicalSorter(graph).static_order()) == set(FILES)

@@ -66,7 +66,7 @@ class Checker(NamedTuple):
             return Checked(errors=[error])
         checks = {r.code: partial(r.check, module, program) for r in rules if r.check}
         if original and any(rule.tidy for rule in rules):
-            before = Module(original, self.project)
+            before = Module(original)
             checks |= {r.code: partial(r.tidy, before, module, program) for r in rules if r.tidy}
         return self._run(path, checks)
 

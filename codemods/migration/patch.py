@@ -55,7 +55,7 @@ class Patch:
     def library(self, library: str, at: ast.AST) -> str:
         """The name of a library at a place, imported if it has to be."""
         module = self.program.module(at)
-        name, edits = library_name(module, library, at)
+        name, edits = library_name(self.program.project, module, library, at)
         for edit in edits:
             self._add_earliest((module.path, getattr(edit, "code", None)), edit)
         return name

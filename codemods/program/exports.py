@@ -64,7 +64,7 @@ def _takes(project: Project, module: Module, origin: Path, name: str) -> bool:
         ):
             return True
     owners = (node.value for node in module.named(name) if isinstance(node, ast.Attribute))
-    return any(origin in resolve(module, owner) for owner in owners)
+    return any(origin in resolve(project, module, owner) for owner in owners)
 
 
 def _is_looked_up(project: Project, module: Module) -> bool:
@@ -81,7 +81,7 @@ def _is_looked_up(project: Project, module: Module) -> bool:
         calls = filter(None, map(other.call_of, other.named("getattr")))
         owners = [owner for call in calls for owner in call.args[:1]]
         owners += [n.value for n in other.named("__dict__") if isinstance(n, ast.Attribute)]
-        if any(module.path in resolve(other, owner) for owner in owners):
+        if any(module.path in resolve(project, other, owner) for owner in owners):
             return True
     return False
 

@@ -22,18 +22,20 @@ def files_importing(project: Project, library: str) -> Iterator[Path]:
             yield path
 
 
-def library_name(module: Module, library: str, at: ast.AST) -> tuple[str, list[Edit]]:
+def library_name(
+    project: Project, module: Module, library: str, at: ast.AST
+) -> tuple[str, list[Edit]]:
     """The name that means a top-level ``library`` at ``at``, and the edits that make it so."""
     for alias in module.nodes(ast.alias):
         name = bound_name(alias)
         if name is None or alias.name.partition(".")[0] != library:
             continue
-        if qualified(module, alias) == library and _is_certain(module, alias, name, at):
+        if qualified(project, module, alias) == library and _is_certain(module, alias, name, at):
             return name, []
     name = library
-    while any(qualified(module, node) != library for node in module.bindings(name, at)) or (
-        module.scope(at).owner(name) not in (None, module.index.top)
-    ):
+    while any(
+        qualified(project, module, node) != library for node in module.bindings(name, at)
+    ) or (module.scope(at).owner(name) not in (None, module.index.top)):
         name += "_"
     code = f"import {library}" if name == library else f"import {library} as {name}"
     return name, [add_import(module, code, at)]

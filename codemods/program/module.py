@@ -8,23 +8,19 @@ import tokenize
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar, cast
 
 from codemods.files.source import Source
 from codemods.findings import Finding, Fix, Message, Place
 from codemods.program.scopes import Function, Index, Scope
 
-if TYPE_CHECKING:
-    from codemods.program.project import Project
-
 NodeT = TypeVar("NodeT", bound=ast.AST)
 
 
 class Module:
-    def __init__(self, source: Source, project: Project) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
         self.path = source.path
-        self.project = project
         self.tree = source.parse()
 
     @cached_property

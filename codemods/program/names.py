@@ -25,35 +25,31 @@ Meaning: TypeAlias = str | Path | Definition
 _Seen: TypeAlias = frozenset[ast.AST]
 
 
-def resolve(module: Module, node: ast.AST) -> list[Meaning]:
+def resolve(project: Project, module: Module, node: ast.AST) -> list[Meaning]:
     """Everything that a name, a dotted name or one name of an import may mean."""
     attributes = []
     while isinstance(node, ast.Attribute):
         attributes.append(node.attr)
         node = node.value
     if isinstance(node, ast.alias):
-        meanings = list(_imported(module, node, frozenset()))
+        meanings = list(_imported(project, module, node, frozenset()))
     elif isinstance(node, ast.Name):
-        meanings = list(_variable(module, node.id, node, frozenset()))
+        meanings = list(_variable(project, module, node.id, node, frozenset()))
         if not meanings and hasattr(builtins, node.id):
             meanings = [f"builtins.{node.id}"]
     else:
         return []
     for name in reversed(attributes):
-        meanings = [m for old in meanings for m in _member(module.project, old, name, frozenset())]
+        meanings = [m for old in meanings for m in _member(project, old, name, frozenset())]
     return meanings
 
 
-def qualified(module: Module, node: ast.AST) -> str | None:
+def qualified(project: Project, module: Module, node: ast.AST) -> str | None:
     """The library name behind a node: ``th.split`` gives ``torch.split``, ``len`` ``builtins.len``.
 
     An import wins over other bindings of the name, such as the ``amp = None`` of a guard.
     """
-    return next((m for m in resolve(module, node) if isinstance(m, str)), None)
-
-
-def definitions(module: Module, node: ast.AST) -> list[Definition]:
-    return [m for m in resolve(module, node) if isinstance(m, Definition)]
+    return next((m for m in resolve(project, module, node) if isinstance(m, str)), None)
 
 
 def within(name: str | None, package: str) -> bool:
@@ -68,25 +64,27 @@ def import_path(module: Module, alias: ast.alias) -> str:
     return "." * statement.level + ".".join(filter(None, [statement.module, alias.name]))
 
 
-def _variable(module: Module, name: str, at: ast.AST, seen: _Seen) -> Iterator[Meaning]:
+def _variable(
+    project: Project, module: Module, name: str, at: ast.AST, seen: _Seen
+) -> Iterator[Meaning]:
     bindings = module.bindings(name, at)
     for node in bindings:
         if isinstance(node, ast.alias):
-            yield from _imported(module, node, seen)
+            yield from _imported(project, module, node, seen)
         else:
             yield Definition(module, node)
     if not bindings:
-        yield from _starred(module, name, seen)
+        yield from _starred(project, module, name, seen)
 
 
-def _starred(module: Module, name: str, seen: _Seen) -> Iterator[Meaning]:
+def _starred(project: Project, module: Module, name: str, seen: _Seen) -> Iterator[Meaning]:
     known: list[Meaning] = []
     guesses: list[str] = []
     for alias in reversed(module.index.top.bindings.get("*", [])):
         assert isinstance(alias, ast.alias)
-        for origin in _imported(module, alias, seen):
+        for origin in _imported(project, module, alias, seen):
             if isinstance(origin, Path):
-                known += _member(module.project, origin, name, seen | {alias})
+                known += _member(project, origin, name, seen | {alias})
             elif isinstance(origin, str) and _may_export(origin, name):
                 guesses.append(f"{origin}.{name}")
     yield from known or guesses
@@ -99,11 +97,11 @@ def _may_export(library: str, name: str) -> bool:
     return not hasattr(builtins, name) and name not in ("torch", "apex")
 
 
-def _imported(module: Module, alias: ast.alias, seen: _Seen) -> Iterator[Meaning]:
+def _imported(project: Project, module: Module, alias: ast.alias, seen: _Seen) -> Iterator[Meaning]:
     """What an import binds. For a star import, the module that it draws from."""
     if alias in seen:
         return
-    project, statement = module.project, module.statement(alias)
+    statement = module.statement(alias)
     if not isinstance(statement, ast.ImportFrom):
         dotted = alias.name if alias.asname else alias.name.partition(".")[0]
         is_own = project.locate(module.path, alias.name) is not None
@@ -128,7 +126,7 @@ def _member(project: Project, owner: Meaning, name: str, seen: _Seen) -> Iterato
             yield from (Definition(owner.module, node) for node in members)
     else:
         module = None if owner.is_dir() else project.try_module(owner)
-        found = list(_variable(module, name, module.tree, seen)) if module else []
+        found = list(_variable(project, module, name, module.tree, seen)) if module else []
         folder = owner.parent if owner.name == "__init__.py" else owner
         submodule = module_at(folder, [name]) if folder.is_dir() else None
         if submodule and not any(isinstance(m, Definition) for m in found):

@@ -148,7 +148,7 @@ class Program:
         return [m.node for m in self.resolve(node) if isinstance(m, names.Definition)]
 
     def _resolve(self, node: ast.AST) -> list[names.Meaning]:
-        meanings = names.resolve(self.module(node), node)
+        meanings = names.resolve(self.project, self.module(node), node)
         for meaning in meanings:
             if isinstance(meaning, names.Definition):
                 self.add(meaning.module)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -107,7 +106,7 @@ class Project:
         if path in self._failures:
             raise self._failures[path].with_traceback(None)
         try:
-            module = self._modules[path] = Module(self.source(path), self)
+            module = self._modules[path] = Module(self.source(path))
         except FileError as error:
             self._failures[path] = error
             raise
@@ -145,10 +144,6 @@ class Project:
         self._kept.update({path: self._modules[path] for path in keep if path in self._modules})
         for path in list(self._recent)[: -self._RECENT_MODULES]:
             del self._recent[path]
-
-    def search(self, pattern: str) -> Iterator[Path]:
-        """The readable files whose text matches a regular expression."""
-        return (source.path for source in self._all_sources if re.search(pattern, source.text))
 
     def containing(self, word: str) -> Iterator[Path]:
         """The readable files whose text holds ``word``. This only picks the files to parse."""

@@ -35,12 +35,12 @@ class _Slot:
 class Blocks:
     def __init__(
         self,
-        twins: Mapping[cst.CSTNode, ast.AST],
+        ast_nodes: Mapping[cst.CSTNode, ast.AST],
         edits: Mapping[ast.AST, Sequence[Edit]],
         snippets: Snippets,
         default_indent: str,
     ) -> None:
-        self.twins, self.edits, self.snippets = twins, edits, snippets
+        self.ast_nodes, self.edits, self.snippets = ast_nodes, edits, snippets
         self.default_indent = default_indent
         self.emptied: set[cst.CSTNode] = set()
         wraps = [edit for group in edits.values() for edit in group if isinstance(edit, Wrap)]
@@ -55,13 +55,13 @@ class Blocks:
             return updated.with_changes(orelse=self._else(original.orelse, updated.orelse))
         return updated
 
-    def _edits(self, twin: cst.CSTNode) -> Sequence[Edit]:
-        return self.edits.get(self.twins[twin], ()) if twin in self.twins else ()
+    def _edits(self, cst_node: cst.CSTNode) -> Sequence[Edit]:
+        return self.edits.get(self.ast_nodes[cst_node], ()) if cst_node in self.ast_nodes else ()
 
     def _touched(self, statement: cst.CSTNode) -> bool:
         small = isinstance(statement, cst.SimpleStatementLine | cst.SimpleStatementSuite)
         return any(
-            s in self.twins for s in (getattr(statement, "body", ()) if small else [statement])
+            s in self.ast_nodes for s in (getattr(statement, "body", ()) if small else [statement])
         )
 
     def _else(self, original: cst.If | cst.Else, updated: Any) -> Any:
@@ -142,14 +142,14 @@ class Blocks:
             return line.body[0]
         return None
 
-    def _slot(self, twin: cst.CSTNode, statement: Statement) -> _Slot:
+    def _slot(self, cst_node: cst.CSTNode, statement: Statement) -> _Slot:
         leading = list(statement.leading_lines)
         # Only the comments that touch a statement are about it.
         cut = max((i + 1 for i, line in enumerate(leading) if not line.comment), default=0)
         bare = statement.with_changes(leading_lines=())
-        slot = _Slot(self.twins.get(twin), leading[:cut], [])
+        slot = _Slot(self.ast_nodes.get(cst_node), leading[:cut], [])
         lines: Sequence[Line] = [bare]
-        for edit in self._edits(twin):
+        for edit in self._edits(cst_node):
             if isinstance(edit, Insert):
                 (slot.after if edit.after else slot.before).extend(self._parse(edit))
             elif isinstance(edit, Replace):

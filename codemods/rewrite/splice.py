@@ -14,7 +14,7 @@ from codemods.files.source import ASYNC, line_end, split_lines
 from codemods.findings import FileError
 from codemods.program.module import Module
 from codemods.rewrite import long_lines
-from codemods.rewrite.folding import Folding
+from codemods.rewrite.placeholders import Placeholders
 from codemods.rewrite.snippets import Snippets
 from codemods.rewrite.transform import Transform
 
@@ -31,13 +31,13 @@ def apply(module: Module, edits: Iterable[Edit], line_length: int | None = None)
     open_end = not line_end(lines[-1])
     if open_end:
         lines[-1] += newline
-    folding = Folding(module, lines, edits)
+    placeholders = Placeholders(module, lines, edits)
     try:
-        edited = _rewrite(module, folding.fold(), edits, newline)
+        edited = _rewrite(module, placeholders.hide(), edits, newline)
     except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
         cause = f"libcst cannot handle the code here: {' '.join(str(error).split()[:20])}"
         raise FileError(module.path, cause, edits[0].node.lineno) from error
-    text = folding.unfold("".join(edited))
+    text = placeholders.restore("".join(edited))
     if masked != module.source.text:
         text = text.replace(ASYNC, "async")
     if line_length:

@@ -47,8 +47,8 @@ class Transform(cst.CSTTransformer):
                 self.edits.setdefault(edit.last, [])
             elif isinstance(edit, Insert | Replace) and isinstance(edit.code, Code):
                 self.parts.update(edit.code.parts)
-        self.twins = self._match()
-        self.blocks = Blocks(self.twins, self.edits, snippets, tree.default_indent)
+        self.ast_nodes = self._match()
+        self.blocks = Blocks(self.ast_nodes, self.edits, snippets, tree.default_indent)
 
     def run(self) -> cst.Module:
         return self.tree.visit(self)
@@ -60,29 +60,32 @@ class Transform(cst.CSTTransformer):
             start, end = self.module.span(node)
             wanted[start, end if isinstance(node, ast.expr) else None] = node
         places = MetadataWrapper(self.tree, unsafe_skip_copy=True).resolve(PositionProvider)
-        twins: dict[cst.CSTNode, ast.AST] = {}
-        for twin, place in places.items():
+        ast_nodes: dict[cst.CSTNode, ast.AST] = {}
+        for cst_node, place in places.items():
             first = last = place
-            if isinstance(twin, cst.Tuple | cst.GeneratorExp) and twin.lpar:
-                first, last = places[twin.lpar[-1]], places[twin.rpar[0]]  # As ast counts them.
+            if isinstance(cst_node, cst.Tuple | cst.GeneratorExp) and cst_node.lpar:
+                first, last = (
+                    places[cst_node.lpar[-1]],
+                    places[cst_node.rpar[0]],
+                )  # As ast counts them.
             start = first.start.line + self.line_offset, first.start.column
             end = last.end.line + self.line_offset, last.end.column
-            if isinstance(twin, cst.BaseSmallStatement | cst.BaseCompoundStatement):
+            if isinstance(cst_node, cst.BaseSmallStatement | cst.BaseCompoundStatement):
                 key: _Key = start, None
-            elif isinstance(twin, cst.BaseExpression):
+            elif isinstance(cst_node, cst.BaseExpression):
                 key = start, end
             else:
                 continue
             if key in wanted:
-                twins[twin] = wanted.pop(key)
+                ast_nodes[cst_node] = wanted.pop(key)
         for node in wanted.values():
             if node in self.edits:
                 line = getattr(node, "lineno", None)
                 raise FileError(self.module.path, "libcst reads this code differently", line)
-        return twins
+        return ast_nodes
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        node = self.twins.get(original_node)
+        node = self.ast_nodes.get(original_node)
         if node is not None:
             updated_node = self._edit(node, updated_node)
         return self.blocks.leave(original_node, updated_node)

@@ -60,19 +60,19 @@ def check_program(program: Program, options: Options) -> Iterator[Finding]:
 def _imports_in(project: Project, paths: Iterable[Path]) -> Iterator[Finding]:
     for source in project.readable(paths):
         if "apex" in source.text and (module := project.try_module(source.path)):
-            yield from _first_import(module)
+            yield from _first_import(project, module)
 
 
-def _first_import(module: Module) -> Iterator[Finding]:
+def _first_import(project: Project, module: Module) -> Iterator[Finding]:
     imports = [a for a in module.nodes(ast.alias) if within(import_path(module, a), "apex")]
     if not imports:
         return  # An `amp` that another file hands on is reported at that file's import.
     for alias in imports:
         spelled = within(import_path(module, alias), "apex.amp")
-        if spelled and within(qualified(module, alias), "apex"):
+        if spelled and within(qualified(project, module, alias), "apex"):
             yield module.finding(module.statement(alias), CODE, MESSAGE)
             return
     for node in module.named("amp"):
-        if qualified(module, node) == "apex.amp":
+        if qualified(project, module, node) == "apex.amp":
             yield module.finding(node, CODE, MESSAGE)
             return

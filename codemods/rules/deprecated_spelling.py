@@ -115,7 +115,7 @@ def _fix(program: Program, node: ast.expr, name: str) -> Fix | None:
     module = program.module(node)
     if not all(isinstance(binding, ast.alias) for binding in _bindings(module, node)):
         return None
-    torch, imports = library_name(module, "torch", node)
+    torch, imports = library_name(program.project, module, "torch", node)
     new, call = f"{torch}.amp.{name}", module.call_of(node)
     text = module.source.text
     cuda = "'cuda'" if text.count("'") > text.count('"') else '"cuda"'

@@ -52,7 +52,7 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
             message = f"torchrun passes no option; take the default from {_VARIABLE}"
         else:
             message = f"torch.distributed.launch now passes {NEW}, and torchrun only {_VARIABLE}"
-        yield module.finding(call, CODE, message, _fix(module, call, flag, has_new))
+        yield module.finding(call, CODE, message, _fix(program, module, call, flag, has_new))
 
 
 def _reads_variable(module: Module) -> bool:
@@ -61,7 +61,9 @@ def _reads_variable(module: Module) -> bool:
     return any(not (is_store(use) or isinstance(use, ast.Compare)) for use in uses)
 
 
-def _fix(module: Module, call: ast.Call, flag: ast.expr, has_new: bool) -> Fix | None:
+def _fix(
+    program: Program, module: Module, call: ast.Call, flag: ast.expr, has_new: bool
+) -> Fix | None:
     quote = module.text(flag)[-1]
     edits: list[Edit] = [] if has_new else [Append(call, f"{quote}{NEW}{quote}")]
     default, required = argument(call, "default"), argument(call, "required")
@@ -69,7 +71,7 @@ def _fix(module: Module, call: ast.Call, flag: ast.expr, has_new: bool) -> Fix |
     if has_splat(call) or not is_plain or last_name(default) == "SUPPRESS":
         return None
     if not _reads_variable(module):
-        os, imports = library_name(module, "os", call)
+        os, imports = library_name(program.project, module, "os", call)
         key = f"{quote}{_VARIABLE}{quote}"
         edits += imports
         # argparse converts a default that is a string, as it would the option's value.

@@ -120,7 +120,7 @@ def _use_edits(program: Program, node: ast.expr, name: str) -> list[Edit]:
     if name not in removed.MOVED:
         return []
     library, dot, rest = removed.MOVED[name].partition(".")
-    spelled, imports = library_name(program.module(node), library, node)
+    spelled, imports = library_name(program.project, program.module(node), library, node)
     # Importing `collections` or `urllib` does not bring their submodules.
     if library in ("collections", "urllib"):
         package = ".".join(removed.MOVED[name].split(".")[:2])

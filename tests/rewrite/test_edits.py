@@ -9,12 +9,11 @@ from codemods import rewrite
 from codemods.edits import Append, Code, Insert, Remove, Replace, Unwrap, Wrap
 from codemods.files.source import Source
 from codemods.program.module import Module
-from codemods.program.project import Project
 
 
 def edited(text, make_edits):
     """Apply the edits that `make_edits` builds from a look-up of nodes by their first words."""
-    module = Module(Source(Path("/project/a.py"), text), Project(Path("/project"), [], list))
+    module = Module(Source(Path("/project/a.py"), text))
 
     def find(start, kind=ast.stmt):
         nodes = (node for node in module.index.scopes if isinstance(node, kind))

@@ -59,7 +59,9 @@ class _Files:
             try:
                 text = self.project.source(path).text
                 is_candidate = "apex" in text or "scale_loss" in text or _AMP.search(text)
-                self.known[path] = scan(self.project.module(path)) if is_candidate else None
+                self.known[path] = (
+                    scan(self.project, self.project.module(path)) if is_candidate else None
+                )
             except FileError:
                 self.known[path] = None
         return self.known[path]

@@ -9,7 +9,7 @@ from codemods.migration.apex import folding, guards, probes, unimport
 from codemods.migration.apex.uses import AmpFile, member_of_amp
 from codemods.migration.patch import Patch
 from codemods.program.imports import add_import
-from codemods.program.names import import_path, qualified, within
+from codemods.program.names import import_path, within
 from codemods.program.scopes import bound_name
 
 # The submodules of apex.amp whose public names the shim has, all in its one module `amp`.
@@ -91,13 +91,13 @@ def _shim_import(statement: ast.stmt, alias: ast.alias) -> str:
 def _reroute(file: AmpFile, node: ast.expr, patch: Patch) -> None:
     """Give amp an import of its own where it comes from a package that other code still needs."""
     module = file.module
-    while isinstance(node, ast.Attribute) and qualified(module, node.value) != "apex":
+    while isinstance(node, ast.Attribute) and patch.program.qualified(node.value) != "apex":
         node = node.value
-    if qualified(module, node) != "apex.amp":
+    if patch.program.qualified(node) != "apex.amp":
         return
     if isinstance(node, ast.Name):
         stars = module.index.top.bindings.get("*", [])
-        stays = any(qualified(module, a) == "apex" and a not in file.imports for a in stars)
+        stays = any(patch.program.qualified(a) == "apex" and a not in file.imports for a in stars)
         if stays and not module.bindings(node.id, node):
             patch.add(add_import(module, "from amp_shim import amp", file.uses[0].node))
     elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from codemods.program.module import Module
 from codemods.program.names import import_path, qualified, resolve, within
+from codemods.program.project import Project
 from codemods.program.scopes import bound_name
 from codemods.program.syntax import is_load, last_name
 
@@ -68,18 +69,20 @@ def member_of_amp(name: str | None) -> str | None:
     return ".".join(part for part in parts if part not in ("amp", "frontend", "handle"))
 
 
-def scan(module: Module) -> AmpFile | None:
+def scan(project: Project, module: Module) -> AmpFile | None:
     file = AmpFile(module)
     imported = {
-        alias: name for alias in module.nodes(ast.alias) if (name := _library_behind(module, alias))
+        alias: name
+        for alias in module.nodes(ast.alias)
+        if (name := _library_behind(project, module, alias))
     }
-    bound = {bound_name(alias) for alias in imported} | _modules_of_the_project(module)
+    bound = {bound_name(alias) for alias in imported} | _modules_of_the_project(project, module)
     has_star = "*" in module.index.top.bindings
     for node in module.nodes(ast.Name):
         if isinstance(node.ctx, ast.Load) and (
             node.id in bound or (has_star and node.id in _STAR_NAMES)
         ):
-            _note_use(file, node)
+            _note_use(project, file, node)
     is_for_amp = bool(file.uses)
     for alias, name in imported.items():
         spelled = import_path(module, alias)
@@ -112,34 +115,34 @@ def _only_for_amp(module: Module, alias: ast.alias) -> bool:
     return True
 
 
-def _library_behind(module: Module, alias: ast.alias) -> str | None:
+def _library_behind(project: Project, module: Module, alias: ast.alias) -> str | None:
     spelled = import_path(module, alias)
     if spelled.partition(".")[0] not in _PACKAGES and not (
         "amp" in alias.name or "apex" in alias.name or alias.name in _STAR_NAMES
     ):
         return None
-    name = qualified(module, alias)
+    name = qualified(project, module, alias)
     return name if within(name, "apex") or within(name, "amp_shim") else None
 
 
-def _modules_of_the_project(module: Module) -> set[str | None]:
+def _modules_of_the_project(project: Project, module: Module) -> set[str | None]:
     """Names through which ``compat.amp`` could be reached."""
     owners = (a.value for a in module.nodes(ast.Attribute) if a.attr in ("amp", "apex"))
     found: set[str | None] = set()
     for owner in owners:
         while isinstance(owner, ast.Attribute):
             owner = owner.value
-        if isinstance(owner, ast.Name) and resolve(module, owner):
+        if isinstance(owner, ast.Name) and resolve(project, module, owner):
             found.add(owner.id)
     return found
 
 
-def _note_use(file: AmpFile, name: ast.Name) -> None:
+def _note_use(project: Project, file: AmpFile, name: ast.Name) -> None:
     module = file.module
     node: ast.expr = name
     while isinstance(parent := module.parent(node), ast.Attribute):
         node = parent
-    meaning = qualified(module, node)
+    meaning = qualified(project, module, node)
     member = member_of_amp(meaning)
     if member is not None:
         file.uses.append(Use(node, member))

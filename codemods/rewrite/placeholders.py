@@ -1,7 +1,7 @@
-"""Fold the statements that no edit concerns into placeholders, and unfold them afterwards.
+"""Hide the statements that no edit concerns behind placeholders, and restore them afterwards.
 
 libcst then reads a few lines in place of a file. That is many times faster, and code that libcst
-would reject or print differently is safe wherever it is folded. A placeholder is a string with as
+would reject or print differently is safe wherever it is hidden. A placeholder is a string with as
 many lines as the code that it stands for, so all other code keeps its position.
 """
 
@@ -17,13 +17,13 @@ from codemods.files.source import line_end, split_lines
 from codemods.program.module import Module
 
 
-class Folding:
+class Placeholders:
     def __init__(self, module: Module, lines: Sequence[str], edits: Sequence[Edit]) -> None:
         self._module, self._lines = module, lines
-        self._mark = "folded"
+        self._mark = "hidden"
         while self._mark in module.source.text:
             self._mark += "_"
-        self._folded: list[str] = []
+        self._hidden: list[str] = []
         #: Statements that libcst must see, and those of them that it must see all of.
         self._open: set[ast.AST] = set()
         self._whole: set[ast.AST] = set()
@@ -42,25 +42,25 @@ class Folding:
         for node in nodes:
             self._open.update((node, *self._module.ancestors(node)))
 
-    def fold(self) -> list[str]:
+    def hide(self) -> list[str]:
         lines = list(self._lines)
         for start, stop in self._spans():
             code = "".join(lines[start:stop]).rstrip("\r\n")
             indent, ending = _indent(lines[start]), line_end(lines[stop - 1])
             breaks = "\n" * (stop - start - 1)
-            placeholder = f'{indent}"""{self._mark}{len(self._folded)}{breaks}"""{ending}'
+            placeholder = f'{indent}"""{self._mark}{len(self._hidden)}{breaks}"""{ending}'
             lines[start:stop] = split_lines(placeholder)
-            self._folded.append(code[len(indent) :])
+            self._hidden.append(code[len(indent) :])
         return lines
 
-    def unfold(self, text: str) -> str:
+    def restore(self, text: str) -> str:
         pattern = rf'"""{self._mark}(\d+)\n*"""'
-        text, count = re.subn(pattern, lambda match: self._folded[int(match[1])], text)
-        assert count == len(self._folded), "folded code is never removed or repeated"
+        text, count = re.subn(pattern, lambda match: self._hidden[int(match[1])], text)
+        assert count == len(self._hidden), "hidden code is never removed or repeated"
         return text
 
     def _spans(self) -> Iterator[tuple[int, int]]:
-        """The runs of whole lines to fold, counted from 0."""
+        """The runs of whole lines to hide, counted from 0."""
         stack: list[ast.AST] = [self._module.tree]
         while stack:
             for block in _blocks(stack.pop()):
