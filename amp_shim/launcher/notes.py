@@ -41,7 +41,7 @@ KNOWN_ERRORS = [
         r"AttributeError: module 'torch(\.cuda|\.cpu)?\.amp' has no attribute"
         r" '(initialize|init|scale_loss|master_params|disable_casts|\w*state_dict|\w+_function)'",
         "TORCH005",
-        _FIX,
+        _CHECK,
         "This is a function of apex's amp. PyTorch's amp has a different API.",
     ),
     (
@@ -88,14 +88,32 @@ KNOWN_ERRORS = [
     (
         r"RuntimeError: .*binary_cross_entropy and torch\.nn\.BCELoss are unsafe to autocast",
         "AMP007",
-        _FIX,
+        _CHECK,
         "Autocast on a GPU refuses this loss.",
     ),
     (
         r"RuntimeError: value cannot be converted to type (at::|c10::)?Half without overflow",
         "AMP008",
-        _FIX,
+        _CHECK,
         "The range of float16 ends at 65504.",
+    ),
+    (
+        r"RuntimeError: unscale_\(\) (has already been called|is being called after step)",
+        "AMP004,AMP010",
+        _CHECK,
+        "An optimizer can be unscaled only once between two calls of scaler.update().",
+    ),
+    (
+        r"ValueError: Attempting to unscale FP16 gradients",
+        "AMP011",
+        _CHECK,
+        "A GradScaler needs float32 weights.",
+    ),
+    (
+        r"RuntimeError: Index put requires the source and destination dtypes match.*Half",
+        "AMP012",
+        _CHECK,
+        "An assignment through a mask or an index does not convert to or from float16.",
     ),
 ]
 

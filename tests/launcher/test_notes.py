@@ -49,6 +49,9 @@ CRASHES = [
     ("AMP004", "scaler.step(optimizer); scaler.step(optimizer)"),
     ("AMP007", BCE),
     ("AMP008", "hidden.half().masked_fill(hidden > 0, -1e9)"),
+    ("AMP004,AMP010", "scaler.unscale_(optimizer); scaler.unscale_(optimizer)"),
+    ("AMP011", "nn.ParameterList([weight]).half(); scaler.step(optimizer)"),
+    ("AMP012", "hidden[hidden > 0] = hidden.half()"),
 ]
 
 
