@@ -28,7 +28,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -203,6 +203,31 @@ def syncs(loop: Loop) -> int:
         return counter.count
 
 
+class Cost(NamedTuple):
+    """The shim's step over the native one, and the syncs of each."""
+
+    time_quartiles: list[float]
+    memory: float
+    syncs: int
+    native_syncs: int
+
+    @property
+    def time(self) -> float:
+        return self.time_quartiles[1]
+
+    @property
+    def meets_targets(self) -> bool:
+        return self.time <= MAX_TIME and self.memory <= MAX_MEMORY and self.syncs <= MAX_SYNCS
+
+
+def measure(
+    build: Callable[[str], Problem], device: str, level: str, passes: int, rounds: int
+) -> Cost:
+    native, shim = Native(build, device, passes), Shim(build, device, passes, level)
+    times = statistics.quantiles(time_ratios(native, shim, rounds))
+    return Cost(times, peak_bytes(shim) / peak_bytes(native), syncs(shim), syncs(native))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -221,17 +246,15 @@ def main() -> int:
     print("|---|---|---|---|---|---|")
     holds = True
     for build, level, passes in itertools.product((transformer, tiny), ("O1", "O2"), (1, 4)):
-        native = Native(build, options.device, passes)
-        shim = Shim(build, options.device, passes, level)
-        low, median, high = statistics.quantiles(time_ratios(native, shim, options.rounds))
-        memory, count = peak_bytes(shim) / peak_bytes(native), syncs(shim)
+        cost = measure(build, options.device, level, passes, options.rounds)
+        low, median, high = cost.time_quartiles
         print(
             f"| {build.__name__} | {level} | {passes} | {median:.3f} ({low:.3f} to {high:.3f}) "
-            f"| {memory:.3f} | {count} / {syncs(native)} |",
+            f"| {cost.memory:.3f} | {cost.syncs} / {cost.native_syncs} |",
             flush=True,
         )
         if build is transformer and level == "O1":
-            holds &= median <= MAX_TIME and memory <= MAX_MEMORY and count <= MAX_SYNCS
+            holds &= cost.meets_targets
     print(f"\nThe targets {'hold' if holds else 'do not hold'}.")
     return 0 if holds else 1
 
