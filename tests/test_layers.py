@@ -114,3 +114,16 @@ def test_no_imports_go_in_a_circle():
         name: {t for t in imports(name) if t in FILES and not inside(name, t)} for name in FILES
     }
     assert set(TopologicalSorter(graph).static_order()) == set(FILES)
+
+
+#: A part of `amp_shim` imports only itself and the parts after it.
+RUNTIME = """__main__ launcher recording contrib parallel optimizers normalization fp16_utils
+amp _api oom _scaling _autocast _model
+_process _state _policy _torch _containers _requirements""".split()
+
+
+def test_the_runtimes_imports_point_down():
+    assert {name.split(".")[1] for name in FILES if name.startswith("amp_shim.")} == set(RUNTIME)
+    ours = [(a, b) for a, b in EDGES if a.startswith("amp_shim.") and b.startswith("amp_shim.")]
+    parts = {(a.split(".")[1], b.split(".")[1]) for a, b in ours}
+    assert [(a, b) for a, b in parts if RUNTIME.index(a) > RUNTIME.index(b)] == []

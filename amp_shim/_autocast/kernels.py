@@ -11,6 +11,7 @@ from torch import Tensor
 from amp_shim import _torch
 from amp_shim._autocast import table, weights
 from amp_shim._autocast.table import Cast
+from amp_shim._policy import LOW_PRECISION
 from amp_shim._process import Change
 
 
@@ -38,10 +39,9 @@ def _kernel(op: Any, cast: Cast, device_type: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         torch.set_autocast_enabled(device_type, False)
         try:
-            out = kwargs.get("out")
             if cast is Cast.ATTENTION:
                 args = _attention_arguments(device_type, *args)
-            elif (dtype := _dtype(cast, device_type, args, out)) is not None:
+            elif (dtype := _dtype(cast, device_type, args, kwargs)) is not None:
                 args = _converted(args, dtype)
             return op(*args, **kwargs)
         finally:
@@ -51,11 +51,11 @@ def _kernel(op: Any, cast: Cast, device_type: str) -> Callable[..., Any]:
 
 
 def _dtype(
-    cast: Cast, device_type: str, args: tuple[Any, ...], out: Tensor | None
+    cast: Cast, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> torch.dtype | None:
     """The dtype to give the floating arguments, or None to leave them."""
-    tensors = list(floating(args))
-    if not tensors:
+    tensors, out = list(floating(args)), kwargs.get("out")
+    if not tensors or kwargs.get("dtype") in LOW_PRECISION:
         return None
     if cast is Cast.TARGET or (cast is Cast.HALF and out is not None):
         target: Tensor = args[0] if out is None else out

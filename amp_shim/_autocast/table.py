@@ -63,7 +63,7 @@ OPS = {
     **_each(
         Cast.WIDEST,
         """affine_grid_generator tensordot inner linalg_matmul cov corrcoef
-        matrix_power linalg_matrix_power matrix_exp linalg_matrix_exp
+        matrix_power linalg_matrix_power matrix_exp linalg_matrix_exp pinverse linalg_pinv
         _sparse_mm _sparse_addmm""",
     ),
     # apex cast the arguments of an in-place product to the type of its target.

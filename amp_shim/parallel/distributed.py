@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -82,6 +82,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def require_backward_grad_sync(self, enabled: bool) -> None:
         self._allreduce.enabled = enabled
 
+    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _only_in_torch("join")
+
+    def register_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _only_in_torch("register_comm_hook")
+
     def disable_allreduce(self) -> None:
         """Let gradients accumulate on each rank until ``enable_allreduce()``."""
         self._allreduce.enabled = False
@@ -109,6 +115,13 @@ def _broadcast(params: Iterable[Tensor], message_size: int) -> None:
         dist.broadcast(flat, 0)
         for param, piece in zip(chunk, flat.split([p.numel() for p in chunk]), strict=True):
             param.copy_(piece.view_as(param))
+
+
+def _only_in_torch(method: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"apex's DistributedDataParallel has no {method}(). "
+        "Use torch.nn.parallel.DistributedDataParallel."
+    )
 
 
 def _refuse_unsupported(

@@ -21,8 +21,6 @@ from amp_shim.parallel import (
 )
 from tests.apex_modules.two_ranks import TwoRanks
 
-both_schedules = pytest.mark.parametrize("delay", [False, True])
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -58,19 +56,18 @@ def expected(loss_on_rank, factor=0.5):
     return gradients(model)
 
 
-def check_broadcast(rank, delay):
+def check_broadcast(rank):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        model = DistributedDataParallel(Net(seed=rank), delay_allreduce=delay)
+        model = DistributedDataParallel(Net(seed=rank))
     model(batch(rank)).backward()
     assert_close(list(model.parameters()), list(Net(seed=0).parameters()))
     assert model.module.mark == rank
     assert list(model.state_dict()) == [f"module.{key}" for key in Net().state_dict()]
 
 
-@both_schedules
-def test_parameters_are_broadcast_and_buffers_are_not(ranks, delay):
-    ranks.run(check_broadcast, delay)
+def test_parameters_are_broadcast_and_buffers_are_not(ranks):
+    ranks.run(check_broadcast)
 
 
 def check_frozen(rank):
@@ -92,7 +89,6 @@ def check_reduction(rank, options, factor):
     assert_close(gradients(model), expected(lambda net, r: net(batch(r, 2)), factor))
 
 
-@both_schedules
 @pytest.mark.parametrize(
     ("options", "factor"),
     [
@@ -103,41 +99,37 @@ def check_reduction(rank, options, factor):
         ({"gradient_average": False, "gradient_predivide_factor": 4.0}, 0.25),
     ],
 )
-def test_reduction(ranks, delay, options, factor):
-    ranks.run(check_reduction, {"delay_allreduce": delay, **options}, factor)
+def test_reduction(ranks, options, factor):
+    ranks.run(check_reduction, options, factor)
 
 
-def check_half_sum(rank, delay):
+def check_half_sum(rank):
     for always_fp32, mean in [(True, 40_000), (False, float("inf"))]:
         layer = nn.Linear(1, 1, bias=False).half()
-        model = DistributedDataParallel(
-            layer, delay_allreduce=delay, allreduce_always_fp32=always_fp32
-        )
+        model = DistributedDataParallel(layer, allreduce_always_fp32=always_fp32)
         model(torch.full((1,), 40_000, dtype=torch.float16)).backward()
         assert layer.weight.grad.item() == mean
 
 
-@both_schedules
-def test_allreduce_always_fp32_avoids_overflow(ranks, delay):
-    ranks.run(check_half_sum, delay)
+def test_allreduce_always_fp32_avoids_overflow(ranks):
+    ranks.run(check_half_sum)
 
 
-def check_branches(rank, delay):
+def check_branches(rank):
     def loss(net, r):
         return net(batch(r), head=["left", "right"][r])
 
-    model = DistributedDataParallel(Net(), delay_allreduce=delay)
+    model = DistributedDataParallel(Net())
     loss(model, rank).backward()
     assert_close(gradients(model), expected(loss))
 
 
-@both_schedules
-def test_ranks_may_use_different_parameters(ranks, delay):
-    ranks.run(check_branches, delay)
+def test_ranks_may_use_different_parameters(ranks):
+    ranks.run(check_branches)
 
 
-def check_accumulation(rank, delay, spelling):
-    model = DistributedDataParallel(Net(), delay_allreduce=delay)
+def check_accumulation(rank, spelling):
+    model = DistributedDataParallel(Net())
     if spelling == "no_sync":
         with model.no_sync():
             model(batch(rank, 0), head="right").backward()
@@ -160,10 +152,9 @@ def check_accumulation(rank, delay, spelling):
     assert_close(gradients(model), total)
 
 
-@both_schedules
 @pytest.mark.parametrize("spelling", ["before forward", "before backward", "no_sync"])
-def test_accumulation_without_allreduce(ranks, delay, spelling):
-    ranks.run(check_accumulation, delay, spelling)
+def test_accumulation_without_allreduce(ranks, spelling):
+    ranks.run(check_accumulation, spelling)
 
 
 def check_free_form_graph(rank):
@@ -171,33 +162,112 @@ def check_free_form_graph(rank):
         outside = getattr(net, "module", net).right.weight.sum() * r
         return outside + net(batch(r, 1)) + net(batch(r), recompute=True)
 
-    model = DistributedDataParallel(Net(), delay_allreduce=True, gradient_average=False)
+    model = DistributedDataParallel(Net(), gradient_average=False)
     (loss(model, rank) / 2).backward()
     assert_close(model.module.body.weight.grad, expected(loss)[0])
-    model = DistributedDataParallel(Net(), delay_allreduce=True)
+    model = DistributedDataParallel(Net())
     loss(model, rank).backward()
     assert_close(gradients(model), expected(loss))
 
 
-def test_delay_allows_checkpointing_and_parameters_used_outside_forward(ranks):
+def test_checkpointing_and_parameters_used_outside_forward(ranks):
     ranks.run(check_free_form_graph)
 
 
-def check_copy(rank, delay):
-    original = DistributedDataParallel(Net(), delay_allreduce=delay, gradient_average=False)
+def check_two_backward_passes(rank):
+    model = DistributedDataParallel(Net())
+    loss = model(batch(rank))
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_close(gradients(model), expected(lambda net, r: net(batch(r)), factor=1))
+
+
+def test_two_backward_passes_after_one_forward_pass(ranks):
+    ranks.run(check_two_backward_passes)
+
+
+def check_two_heads(rank):
+    def loss(net, r):
+        return net(batch(r), head="left") + net(batch(r, 1), head="right")
+
+    model = DistributedDataParallel(Net())
+    for _ in range(2):
+        model.zero_grad()
+        loss(model, rank).backward()
+    assert_close(gradients(model), expected(loss))
+
+
+def test_two_heads_in_one_backward_pass(ranks):
+    ranks.run(check_two_heads)
+
+
+def check_accumulated_sum(rank, opt_level):
+    net = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(net.parameters())
+    amp.initialize(net, optimizer, opt_level=opt_level, loss_scale=8.0, verbosity=0)
+    model = DistributedDataParallel(net, gradient_average=False)
+    for _ in range(4):
+        with amp.scale_loss(model(torch.ones(1)).sum(), optimizer) as scaled:
+            scaled.backward()
+    amp.reset()
+    assert next(amp.master_params(optimizer)).grad == 4 * 2
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_a_sum_over_ranks_counts_each_pass_once(ranks, opt_level):
+    ranks.run(check_accumulated_sum, opt_level)
+
+
+def check_masters(rank, wrapper):
+    net = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(net.weight, 1.0004 + rank)
+    optimizer = torch.optim.SGD(net.parameters())
+    amp.initialize(net, optimizer, opt_level="O2", verbosity=0)
+    model = wrapper(net)
+    for _ in range(8):  # Scaled, their sum is beyond float16.
+        loss = model(torch.ones(1)).sum() / 4
+        with torch.no_grad():
+            model(torch.ones(1))
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+    [master] = amp.master_params(optimizer)
+    amp.reset()
+    assert (master.item(), master.grad.item()) == (torch.tensor(1.0004).item(), 2)
+
+
+@pytest.mark.parametrize("wrapper", [DistributedDataParallel, nn.parallel.DistributedDataParallel])
+def test_masters_are_rank_0s_unrounded_and_accumulate_in_float32(ranks, wrapper):
+    ranks.run(check_masters, wrapper)
+
+
+def check_sparse(rank):
+    table = nn.Embedding(3, 2, sparse=True)
+    model = DistributedDataParallel(table)
+    model(torch.tensor([rank])).sum().backward()
+    assert table.weight.grad.is_sparse
+    assert table.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0]
+    with pytest.raises(NotImplementedError, match="has no join"):
+        model.join()
+
+
+def test_sparse_gradients(ranks):
+    ranks.run(check_sparse)
+
+
+def check_copy(rank):
+    original = DistributedDataParallel(Net(), gradient_average=False)
     model = copy.deepcopy(original)
     model(batch(rank)).backward()
     assert_close(gradients(model), expected(lambda net, r: net(batch(r)), factor=1))
     assert all(grad is None for grad in gradients(original))
 
 
-@both_schedules
-def test_a_copy_reduces_its_own_gradients(ranks, delay):
-    ranks.run(check_copy, delay)
+def test_a_copy_reduces_its_own_gradients(ranks):
+    ranks.run(check_copy)
 
 
 def check_unwrapping(rank):
-    model, alone = DistributedDataParallel(Net(), delay_allreduce=True).module, Net()
+    model, alone = DistributedDataParallel(Net()).module, Net()
     gc.collect()
     model(batch(rank)).backward()
     alone(batch(rank)).backward()
@@ -208,7 +278,7 @@ def test_a_dropped_wrapper_stops_reducing(ranks):
     ranks.run(check_unwrapping)
 
 
-def check_with_amp(rank, delay, opt_level):
+def check_with_amp(rank, opt_level):
     def train(wrap, loss_of):
         net = Net()
         optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
@@ -225,7 +295,7 @@ def check_with_amp(rank, delay, opt_level):
         return nn.utils.parameters_to_vector(amp.master_params(optimizer)).detach()
 
     weights = train(
-        lambda net: DistributedDataParallel(net, delay_allreduce=delay),
+        lambda net: DistributedDataParallel(net),
         lambda model, step: model(batch(rank, step)),
     )
     alone = train(lambda net: net, lambda net, s: (net(batch(0, s)) + net(batch(1, s))) / 2)
@@ -235,10 +305,9 @@ def check_with_amp(rank, delay, opt_level):
     assert torch.equal(weights, from_rank_0)
 
 
-@both_schedules
 @pytest.mark.parametrize("opt_level", ["O1", "O2"])
-def test_ranks_stay_equal_under_amp_with_accumulation(ranks, delay, opt_level):
-    ranks.run(check_with_amp, delay, opt_level)
+def test_ranks_stay_equal_under_amp_with_accumulation(ranks, opt_level):
+    ranks.run(check_with_amp, opt_level)
 
 
 @pytest.mark.parametrize(

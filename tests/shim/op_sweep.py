@@ -26,9 +26,11 @@ SAMPLES = 12
 # Written in Python on top of functions that apex cast, or asked for float16 by a sample.
 EXPECTED = {
     *HALF_FUNCTIONS,
-    *"__rmatmul__ multi_head_attention_forward pca_lowrank svd_lowrank".split(),
+    *"__rmatmul__ multi_head_attention_forward linear_cross_entropy".split(),
     *"half to chalf".split(),
 }
+# They hand a product, which apex cast too, to a decomposition that takes no float16.
+RAISED_UNDER_APEX = {"pca_lowrank", "svd_lowrank"}
 
 
 class HalfWatch(TorchDispatchMode):
@@ -89,7 +91,7 @@ def main(device="cpu"):
     _library = without_cpu_only_rules()
     faults = {}
     for op, dtype in itertools.product(op_db, (torch.float32, torch.float16)):
-        if dtype not in op.supported_dtypes(device):
+        if dtype not in op.supported_dtypes(device) or op.name in RAISED_UNDER_APEX:
             continue
         amp.initialize(torch.nn.Linear(1, 1, device=device), verbosity=0)
         samples = []

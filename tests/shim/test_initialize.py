@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import amp_shim as amp
+from amp_shim import _process
 from tests.shim.training import BIG, OK, Run, assert_equal, batch, linear, scale, sgd
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -153,25 +154,44 @@ def test_folds_leave_nothing_alive(level):
 
 
 def process_state(device):
-    module = nn.modules.module
+    """Everything that amp might replace, whether or not it says so."""
+    owners = [
+        *(torch, torch.Tensor, nn.functional, nn.Module, nn.parallel.DistributedDataParallel),
+        *(torch.autograd, torch.autograd.graph, torch.autograd.Function),
+        *(
+            torch.autograd.function.BackwardCFunction,
+            torch.utils.data.dataloader._BaseDataLoaderIter,
+        ),
+        sys.modules["torch.multiprocessing.spawn"],
+    ]
     return {
+        "attributes": {
+            (owner.__name__, name): id(value)
+            for owner in owners
+            for name, value in vars(owner).items()
+            if callable(value) or isinstance(value, staticmethod) or name == "sys"
+        },
+        "kernels": torch._C._dispatch_dump("aten::einsum"),
         "autocast": (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)),
         "cache": torch.is_autocast_cache_enabled(),
-        "engine": (torch.autograd._engine_run_backward, torch.autograd.graph._engine_run_backward),
-        "function": dict(vars(torch.autograd.function.BackwardCFunction)),
-        "hooks": (
-            len(module._global_module_registration_hooks),
-            len(module._global_forward_pre_hooks),
-        ),
-        "zero_grad": nn.Module.zero_grad,
+        "module hooks": len(nn.modules.module._global_forward_pre_hooks),
+        "optimizer hooks": len(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
         "profile": threading.getprofile(),
         "excepthook": sys.excepthook,
-        "registered": torch.einsum,
-        "amp": dict(vars(amp._amp_state)),
+        "changes": _process.in_force(),
     }
 
 
+def test_disabled_amp_leaves_the_process_and_its_arguments_untouched(device):
+    model = linear()
+    optimizer = sgd(model)
+    before = process_state(device), set(vars(model)), set(vars(optimizer))
+    amp.initialize(model, optimizer, enabled=False, opt_level="O2")
+    assert (process_state(device), set(vars(model)), set(vars(optimizer))) == before
+
+
 def test_reset_undoes_any_number_of_initializations(device):
+    sgd(linear())  # The first optimizer imports more of torch.
     before = process_state(device)
     amp.register_half_function(torch, "einsum")
     Run("O2").train(OK)
@@ -180,3 +200,4 @@ def test_reset_undoes_any_number_of_initializations(device):
     assert process_state(device) != before
     amp.reset()
     assert process_state(device) == before
+    assert vars(amp._amp_state) == {}

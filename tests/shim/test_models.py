@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import types
+import weakref
 from collections import UserDict, defaultdict
 
 import pytest
@@ -117,6 +118,13 @@ def test_replica_runs_its_own_weights():
     replica.weight, replica.bias = other.weight.detach().half(), other.bias.detach().half()
     assert_equal([replica(batch(0))], [other(batch(0))])
     assert_equal([model(batch(0))], [linear()(batch(0))])
+
+
+def test_replica_is_freed_without_the_garbage_collector():
+    replica = Run("O2").model._replicate_for_data_parallel()
+    reference = weakref.ref(replica)
+    del replica
+    assert reference() is None
 
 
 @pytest.fixture

@@ -1,0 +1,58 @@
+"""Gradients that share memory, and threads that share a loss scaler."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import amp_shim as amp
+from tests.shim.training import Run, assert_equal, backward, batch, linear, score, sgd
+
+pytestmark = pytest.mark.usefixtures("device")
+levels = pytest.mark.parametrize("level", ["O1", "O2"])
+
+
+@levels
+@pytest.mark.parametrize("passes", [1, 2])
+def test_sparse_embeddings_whose_outputs_are_added(level, passes):
+    model = nn.ModuleList(nn.Embedding(3, 1, sparse=True) for _ in range(2))
+    run, index = Run(level, model, loss_scale=128.0), torch.tensor([0, 1])
+    for _ in range(passes):
+        backward(((model[0](index) + model[1](index)) * torch.ones(2, 1)).sum(), run.optimizer)
+    assert [grad.to_dense().flatten().tolist() for grad in run.grads()] == [[passes, passes, 0]] * 2
+
+
+@levels
+def test_dense_gradients_that_the_script_ties(level):
+    model = nn.ParameterList(torch.ones(2) for _ in range(2))
+    run = Run(level, model, loss_scale=128.0)
+    with amp.scale_loss(model[0].sum(), run.optimizer) as scaled:
+        model[0].grad = model[1].grad = torch.autograd.grad(scaled, model[0])[0].clone()
+    assert_equal(run.grads(), [torch.ones(2)] * 2)
+
+
+@levels
+def test_threads_with_their_own_models(level, device):
+    def train(model, optimizer):
+        with torch.device(device):
+            for step in range(60):
+                optimizer.zero_grad()
+                backward(score(model(batch(step))) / 64, optimizer)
+                optimizer.step()
+        return model.weight
+
+    models = [linear() for _ in range(3)]
+    optimizers = [sgd(model) for model in models]
+    amp.initialize(models, optimizers, opt_level=level, verbosity=0)
+    amp._amp_state.loss_scalers[0]._loss_scale = 16.0
+    amp._amp_state.loss_scalers[0]._scale_seq_len = 15  # So that the scale moves under a thread.
+    alone = train(models[2], optimizers[2])
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert_equal(pool.map(train, models[:2], optimizers[:2]), [alone] * 2)
+    finally:
+        sys.setswitchinterval(interval)
