@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,7 +52,7 @@ def _program(group: Group, project: Project) -> Program:
 def _try_native(group: Group, project: Project, options: Options) -> Patch | Finding:
     """The native rewrite, or the reason why there is none."""
     if options.to == "shim":
-        return group.lead.module.finding(group.lead.first, "APEX002", "--to shim asked for it")
+        return group.main.module.finding(group.main.first, "APEX002", "--to shim asked for it")
     program = _program(group, project)
     try:
         _check_readable(group, program)
@@ -76,7 +75,7 @@ def _to_shim(group: Group, reason: Finding | None, project: Project, options: Op
     patch.notes += filter(None, [reason])
     _report_backward_elsewhere(group, patch)
     if not options.supports(2, 4):
-        patch.note(group.lead.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
+        patch.note(group.main.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
     return patch
 
 
@@ -97,10 +96,10 @@ def _report_backward_elsewhere(group: Group, patch: Patch) -> None:
 def _check_readable(group: Group, program: Program) -> None:
     """A file that does not parse may hold a step or a clip that we would leave as it is."""
     for path, text in program.texts.items():
-        trains = re.search(r"apex|amp\.|\.step\(|\.grad\b|clip_grad", text)
+        trains = any(word in text for word in ("apex", "amp.", "step", "grad"))
         if trains and program.project.try_module(path) is None:
             raise Obstacle(
-                group.lead.first, f"{path.name} is part of this program and does not parse"
+                group.main.first, f"{path.name} is part of this program and does not parse"
             )
 
 
@@ -121,8 +120,8 @@ def _offer(
         )
         return
     if fix.edits and mine:
-        lead = group.lead if group.lead in mine else mine[0]
-        yield lead.module.finding(lead.first, "APEX001", "uses apex's amp API", fix)
+        file = group.main if group.main in mine else mine[0]
+        yield file.module.finding(file.first, "APEX001", "uses apex's amp API", fix)
     yield from patch.leftovers
 
 

@@ -16,15 +16,26 @@ def bind(program: Program, call: ast.Call, function: Function) -> dict[ast.arg, 
 
     A call of ``functools.partial`` counts as one of the function that it is given.
     """
-    is_partial = program.qualified(call.func) == PARTIAL
+    if earlier := partial_behind(program, call):
+        values, keywords = [*earlier.args[1:], *call.args], [*earlier.keywords, *call.keywords]
+    else:
+        values, keywords = call.args[program.qualified(call.func) == PARTIAL :], call.keywords
     bound = {}
     positional = _positional(program, call, function)
-    for parameter, value in zip(positional, call.args[is_partial:], strict=False):
+    for parameter, value in zip(positional, values, strict=False):
         if isinstance(value, ast.Starred):
             break
         bound[parameter] = value
     by_name = {p.arg: p for p in (*function.args.args, *function.args.kwonlyargs)}
-    return bound | {by_name[k.arg]: k.value for k in call.keywords if k.arg in by_name}
+    return bound | {by_name[k.arg]: k.value for k in keywords if k.arg in by_name}
+
+
+def partial_behind(program: Program, call: ast.Call) -> ast.Call | None:
+    """The ``functools.partial`` that is the only value of the variable which a call calls."""
+    stores = program.definitions(call.func) if isinstance(call.func, ast.Name) else []
+    value = program.assigned(stores[0]) if len(stores) == 1 else None
+    is_partial = isinstance(value, ast.Call) and program.qualified(value.func) == PARTIAL
+    return value if is_partial and isinstance(value, ast.Call) else None
 
 
 def passed(program: Program, parameter: ast.arg, call: ast.Call) -> ast.expr | None:
@@ -33,7 +44,8 @@ def passed(program: Program, parameter: ast.arg, call: ast.Call) -> ast.expr | N
     assert isinstance(function, Function)
     if value := bind(program, call, function).get(parameter):
         return value
-    is_open = has_splat(call) or program.qualified(call.func) == PARTIAL
+    is_partial = program.qualified(call.func) == PARTIAL
+    is_open = is_partial or any(map(has_splat, filter(None, [call, partial_behind(program, call)])))
     return None if is_open else defaults(function).get(parameter)
 
 

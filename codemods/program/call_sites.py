@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cache
 
-from codemods.program.binding import PARTIAL
+from codemods.program.binding import PARTIAL, partial_behind
 from codemods.program.program import Program, methods
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_load, last_name
@@ -51,8 +51,21 @@ class CallSites:
 
     def _list_calls(self, function: Function) -> list[ast.Call]:
         """The calls of something with its name, and the partials that are made of it."""
-        found = (self.program.call_of(n) or self._partial(n) for n in self.mentions(function))
-        return list(filter(None, found))
+        found: list[ast.Call] = []
+        for node in self.mentions(function):
+            own = self.program.call_of(node) or self._partial(node)
+            found += self._calls_of_partial(node) or filter(None, [own])
+        return found
+
+    def _calls_of_partial(self, node: ast.expr) -> list[ast.Call]:
+        """The calls of a variable that holds a partial of ``node``, if it is only ever called."""
+        program, made = self.program, self._partial(node)
+        parent = program.parent(made) if made else None
+        if not (isinstance(parent, ast.Assign) and isinstance(parent.targets[0], ast.Name)):
+            return []
+        calls = [program.call_of(use) for use in program.references(parent.targets[0])]
+        is_plain = all(call and partial_behind(program, call) is made for call in calls)
+        return list(filter(None, calls)) if is_plain and len(parent.targets) == 1 else []
 
     def _partial(self, node: ast.expr) -> ast.Call | None:
         call = self.program.call_around(node)
@@ -65,7 +78,7 @@ class CallSites:
         return [
             node
             for node in self.mentions(function)
-            if not program.call_of(node)
+            if not (program.call_of(node) or self._calls_of_partial(node))
             and not isinstance(program.parent(node), ast.ClassDef | ast.arg | ast.Attribute)
             and last_name(program.call_around(node)) not in ("super", "isinstance")
         ]

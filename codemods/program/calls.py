@@ -126,9 +126,11 @@ class Calls:
         """The library function that a call runs, also through a variable, or else nothing."""
         if name := self.program.qualified(call.func):
             return name
-        is_method = isinstance(call.func, ast.Attribute) and not self._may_be_ours(call.func)
-        names = [] if is_method else self.origins.of(call.func)
-        return names[0] if len(names) == 1 and isinstance(names[0], str) else ""
+        owner = None if self._may_be_ours(call.func) else receiver(call)
+        names = [o for o in self.origins.of(owner or call.func) if not isinstance(o, ast.Constant)]
+        if len(names) != 1 or not isinstance(names[0], str):
+            return ""
+        return f"{names[0]}.{last_name(call)}" if owner else names[0]
 
     def classes(self, node: ast.expr) -> list[ast.ClassDef]:
         """The project's classes that a value may be an instance of."""

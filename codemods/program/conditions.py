@@ -60,6 +60,14 @@ def conjuncts(test: ast.expr, holds: bool) -> Iterator[Condition]:
         yield test, holds
 
 
+def combine(op: ast.boolop, answers: Iterable[bool | None]) -> bool | None:
+    """The answer for an ``and`` or an ``or``, from those for its operands."""
+    values, decisive = set(answers), isinstance(op, ast.Or)
+    if decisive in values:
+        return decisive
+    return None if None in values else not decisive
+
+
 def simplified(node: ast.expr, answers: Mapping[ast.expr, bool]) -> ast.expr:
     """A condition with the known answers put in, and what they decide taken out."""
     if node in answers:
@@ -104,10 +112,9 @@ class Conditions:
             inner = self.truth(test.operand, facts, answers)
             return None if inner is None else not inner
         if isinstance(test, ast.BoolOp):
-            values = {self.truth(value, facts, answers) for value in test.values}
-            decisive = isinstance(test.op, ast.Or)
-            if decisive in values or None not in values:
-                return decisive if decisive in values else not decisive
+            whole = combine(test.op, (self.truth(value, facts, answers) for value in test.values))
+            if whole is not None:
+                return whole
         if not facts or not is_pure(test):
             return None
         key = self.key(test)

@@ -282,6 +282,8 @@ class Origins:
 
     def _result(self, call: ast.Call) -> Iterator[Origin]:
         program, name = self.program, self.program.qualified(call.func)
+        if not name and last_name(call) == "initialize":  # As in `self.amp.initialize`.
+            name = next((o for o in self.of(call.func) if isinstance(o, str)), "")
         index = objects.RETURNS_ARGUMENT.get(name, objects.SAME_ITEMS.get(name))
         if name.rpartition(".")[2] in objects.MODULE_WRAPPERS:
             index = 0
@@ -371,7 +373,7 @@ class Origins:
         return isinstance(display, ast.Tuple) or is_handed_back
 
     def _item_of_result(self, call: ast.Call, key: object) -> Iterable[Origin]:
-        name = self.program.qualified(call.func)
+        name = next((o for o in self.of(call.func) if isinstance(o, str)), "")
         if name in ("builtins.enumerate", "builtins.zip") or last_name(call) == "items":
             return [Row(call)]
         if is_initialize(name):

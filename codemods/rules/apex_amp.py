@@ -34,6 +34,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from codemods.findings import Finding, Options, Place
+from codemods.migration.apex import groups
 from codemods.migration.plan import plan
 from codemods.program.module import Module
 from codemods.program.names import import_path, qualified, within
@@ -41,7 +42,7 @@ from codemods.program.program import Program
 from codemods.program.project import Project
 
 CODE = "APEX001"
-TRIGGERS = ("apex", "amp_shim", "scale_loss", "amp.")
+TRIGGERS = groups.TRIGGERS
 # Imports often carry one for other linters. It must not stop a migration.
 OBEYS_BARE_NOQA = False
 MESSAGE = "apex.amp has been removed from apex; run amp-migrate on the project to replace it"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from codemods.edits import Code
+from codemods.edits import Code, Replace
 from codemods.findings import Options
-from codemods.migration.apex import levels, members, unimport
+from codemods.migration.apex import carried, levels, members, unimport
 from codemods.migration.apex.backwards import read_backward
 from codemods.migration.apex.masters import rewrite_masters
 from codemods.migration.apex.setups import read_setup, remove_setup
@@ -34,9 +35,15 @@ _PRIVATE = ("_amp_stash", "_lazy_init_maybe_master_weights")
 
 def go_native(files: Sequence[AmpFile], program: Program, options: Options) -> Patch:
     patch = Patch(program)
+    stored = [use.node for file in files for use in file.uses if carried.is_carried(use, program)]
+    files = [replace(file, uses=[u for u in file.uses if u.node not in stored]) for file in files]
+    patch.add(*(Replace(node, "True") for node in stored))
     answers = {file: unimport.known_answers(file, program) for file in files}
-    if uses := [use for file in files for use in file.uses if use.member]:
-        known = {test: answer for found in answers.values() for test, answer in found.items()}
+    uses = [use for file in files for use in file.uses if use.member]
+    uses += (use for node in stored for use in carried.uses_through(node, program))
+    if uses := list(dict.fromkeys(uses)):
+        known = dict.fromkeys(stored, True)
+        known |= {test: answer for found in answers.values() for test, answer in found.items()}
         _rewrite(uses, known, Spelling(options, patch))
     for file in files:
         unimport.remove_imports(file, answers[file], patch)

@@ -5,7 +5,6 @@ amp's state is global to a process, so a group is migrated as a whole or not at 
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,8 @@ from codemods.migration.apex.uses import AmpFile, scan
 from codemods.program.program import Program
 from codemods.program.project import Project
 
-_AMP = re.compile(r"amp(?:_shim|\b(?<!\wamp)(?<!cuda\.amp)(?<!torch\.amp))")
+#: A file that uses amp holds one of these.
+TRIGGERS = ("apex", "amp_shim", "scale_loss", "amp.", " amp")
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Group:
     paths: set[Path]
 
     @property
-    def lead(self) -> AmpFile:
+    def main(self) -> AmpFile:
         """The file that the group is reported under: a script that calls ``initialize``."""
         return min(self.files, key=lambda f: (not f.initializes, f.module.path.suffix != ".py"))
 
@@ -39,11 +39,10 @@ def find_groups(project: Project) -> list[Group]:
     groups: list[Group] = []
     for file in everything:
         if file.initializes:
-            paths = set(Program(project, [file.module.path]).paths)
-            _join(groups, Group([f for f in everything if f.module.path in paths], paths))
+            _join(groups, files.around(file))
     for file in everything:
         if not any(file in group.files for group in groups):
-            _adopt(groups, file, everything, project)
+            _adopt(groups, file, files.around(file))
     for group in groups:
         group.files.sort(key=lambda file: file.module.path)
     return [group for group in groups if any(file in wanted for file in group.files)]
@@ -58,13 +57,17 @@ class _Files:
         if path not in self.known:
             try:
                 text = self.project.source(path).text
-                is_candidate = "apex" in text or "scale_loss" in text or _AMP.search(text)
-                self.known[path] = (
-                    scan(self.project, self.project.module(path)) if is_candidate else None
-                )
+                is_candidate = any(word in text for word in TRIGGERS)
+                module = self.project.module(path) if is_candidate else None
+                self.known[path] = scan(self.project, module) if module else None
             except FileError:
                 self.known[path] = None
         return self.known[path]
+
+    def around(self, file: AmpFile) -> Group:
+        """The files that can run in one process with it, also those that git ignores."""
+        paths = Program(self.project, [file.module.path]).paths
+        return Group(list(filter(None, map(self.get, paths))), set(paths))
 
 
 def _join(groups: list[Group], new: Group) -> None:
@@ -77,11 +80,9 @@ def _join(groups: list[Group], new: Group) -> None:
     groups.append(new)
 
 
-def _adopt(groups: list[Group], file: AmpFile, everything: list[AmpFile], project: Project) -> None:
+def _adopt(groups: list[Group], file: AmpFile, new: Group) -> None:
     """No import leads to this file, yet a registry may load it. It joins its neighbours."""
-    paths = set(Program(project, [file.module.path]).paths)
     home = _package(file.module.path)
-    new = Group([f for f in everything if f.module.path in paths], paths)
     if any(use.member for use in file.uses):
         for group in groups:
             if any(_package(path) == home for path in group.paths):

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from codemods.migration.patch import Patch
 from codemods.program.constants import number
+from codemods.program.origins import INDEX
 from codemods.program.program import closure
 from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver
 from codemods.torch_api import precision
@@ -82,7 +83,12 @@ def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
 
     def is_source(origin: object) -> bool:
         names = ("master_params", "param_groups")
-        return isinstance(origin, ast.AST) and (last_name(origin) in names or runs.is_off(origin))
+        is_code = isinstance(origin, ast.AST) and origin is not INDEX
+        return (
+            is_code
+            and isinstance(origin, ast.AST)
+            and (last_name(origin) in names or runs.is_off(origin))
+        )
 
     starts = [
         o

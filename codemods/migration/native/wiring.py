@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from codemods.edits import Append, Edit, Insert
 from codemods.migration.native.enabled import Term, in_caller, terms_of_test
+from codemods.program.binding import partial_behind
 from codemods.program.conditions import branches
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function
@@ -226,6 +227,8 @@ class Wiring:
             is_next = (
                 is_last and len(self.calls.bind(call, function)) == count and len(targets) == 1
             )
-            is_positional = is_next and self.name == "scaler"
+            is_positional = (
+                is_next and self.name == "scaler" and not partial_behind(self.program, call)
+            )
             self.edits.append(Append(call, value if is_positional else f"{self.name}={value}"))
         return True
