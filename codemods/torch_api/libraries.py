@@ -11,9 +11,14 @@ import sys
 from codemods.torch_api import precision
 
 _PACKAGES = sys.stdlib_module_names | frozenset(
-    """PIL amp_shim apex cv2 imageio loguru matplotlib numpy pandas progressbar scipy seqeval
-    skimage sklearn tensorboardX tensorboard_logger termcolor torch torchvision tqdm visdom
-    yaml""".split()
+    """PIL albumentations amp_shim apex cv2 h5py imageio librosa loguru matplotlib nltk numpy pandas
+    progressbar pycocotools sacrebleu scipy seqeval simplejson skimage sklearn tabulate tensorboardX
+    tensorboard_logger termcolor torch torchvision tqdm ujson visdom yacs yaml""".split()
+)
+#: Parts of other packages that work on data, losses or metrics alone.
+_PARTS = re.compile(
+    r"timm\.(?:data|loss)\..*|timm\.utils\.(?:\w+\.)?(?:accuracy|AverageMeter|reduce_tensor)"
+    r"|transformers\.(?:data\..*|\w+_compute_metrics|\w+_convert_examples_to_features)"
 )
 #: These run whatever they are given, or whatever a string names.
 _RUN_ANYTHING = re.compile(
@@ -26,7 +31,8 @@ _KEEPERS = re.compile(
     r"""(?x)
     builtins\.(?:hasattr|id|isinstance|len|print|repr|str|type) | logging\..* | pickle\.dumps?
     | torch\.(?:save|optim\.lr_scheduler\..*|optim\.swa_utils\.SWALR)
-    | (?:pytorch_)?transformers\.(?:optimization\.)?(?:get_\w*schedule\w*|\w+Schedule)
+    | (?:transformers\.)?(?:pytorch_)?transformers\.(?:optimization\.)?
+      (?:get_\w*schedule\w*|\w+Schedule)
     | timm\.scheduler\..* | timm\.(?:utils|models)\.(?:\w+\.)?(?:CheckpointSaver|resume_checkpoint)
     | warmup_scheduler\..* | pytorch_warmup\..* | torchcontrib\.optim\.lr_scheduler\..*
     | ignite\..*\.(?:\w*Checkpoint|\w+Scheduler|PiecewiseLinear|OptimizerParamsHandler)
@@ -41,16 +47,22 @@ PARAMETER_METHODS = frozenset(
 )
 #: Methods of a module that do not run it.
 MODULE_METHODS = PARAMETER_METHODS | frozenset(
-    """apply buffers cpu cuda double eval float get_input_embeddings half load_state_dict
-    named_buffers no_sync register_buffer register_forward_hook register_forward_pre_hook
-    requires_grad_ resize_token_embeddings save_pretrained share_memory state_dict tie_weights to
-    train zero_grad""".split()
+    """_load_from_state_dict add_module apply buffers cpu cuda double eval float from_pretrained
+    get_input_embeddings get_output_embeddings gradient_checkpointing_enable half init_weights
+    load_state_dict named_buffers no_sync no_weight_decay register_buffer register_forward_hook
+    register_forward_pre_hook register_parameter requires_grad_ resize_token_embeddings
+    save_pretrained share_memory state_dict tie_weights to train zero_grad""".split()
+)
+#: Methods of loggers, files, progress bars and TensorBoard's writer.
+_REPORTS = frozenset(
+    """add_image add_scalar add_scalars add_text debug flush info set_description set_postfix
+    set_postfix_str warning write""".split()
 )
 #: Methods of tensors and of Python's own types. Words that other libraries use for work on
 #: gradients, such as ``step``, ``update``, ``clip`` and ``log``, are left out.
 HARMLESS_METHODS = (
     (OPTIMIZER_METHODS | MODULE_METHODS | precision.RESHAPES | precision.NEVER_HALF)
-    | precision.LOWERED
+    | (precision.LOWERED | _REPORTS)
     | frozenset(
         """abs add_ addcdiv_ addcmul_ append argwhere astype atan bincount ceil clamp clamp_
         clamp_max clamp_min copy_ cos div div_ expand_dims extend fill_ floor fmod get get_last_lr
@@ -76,7 +88,7 @@ def only_keeps(name: str) -> bool:
 def is_known(name: str) -> bool:
     """Whether we know what a library function, or a method of what it returns, does."""
     is_listed = name.partition(".")[0] in _PACKAGES and not _RUN_ANYTHING.fullmatch(name)
-    return is_listed or only_keeps(name)
+    return is_listed or bool(_PARTS.fullmatch(name)) or only_keeps(name)
 
 
 def is_class(name: str) -> bool:

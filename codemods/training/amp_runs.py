@@ -68,7 +68,7 @@ class AmpRuns:
             case ast.Call(ast.Name("bool"), [value]):
                 return self._truth(value)
             case ast.Name() | ast.Attribute():
-                answers = {value and self._truth(value) for value in self._values(test)}
+                answers = {self._truth(value) if value else None for value in self._values(test)}
                 return answers.pop() if len(answers) == 1 else None
         return None
 

@@ -79,7 +79,8 @@ class HalfValues:
         callee = self.ops.models.callee(use)
         if callee is Callee.WEIGHTLESS:
             made = self.calls.origins.of(use.func)
-            return not all(last_name(o).endswith("Loss") for o in made if isinstance(o, ast.AST))
+            names = (self.calls.library(o) for o in made if isinstance(o, ast.Call))
+            return not all("loss" in name.lower() for name in names)
         library = self.calls.library(use)
         is_module = any(f.name in ("forward", "__call__") for f in self.calls.targets(use))
         is_builtin = library in ("builtins.abs", "builtins.max", "builtins.min", "builtins.sum")

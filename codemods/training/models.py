@@ -102,6 +102,9 @@ class Models:
             return Callee.PART if kind or self.calls.outside(call) else None
         return kind
 
+    def is_module(self, value: ast.expr) -> bool:
+        return self._kind(value) is Callee.MODULE
+
     def _kind(self, value: ast.expr) -> Callee | None:
         kinds = {self._kind_of_origin(origin, value) for origin in self.origins.of(value)}
         if not kinds and not isinstance(value, ast.Attribute):
@@ -119,6 +122,8 @@ class Models:
             if name.startswith("torch.nn."):
                 is_plain = last.endswith("Loss") or last in precision.WEIGHTLESS_MODULES
                 return Callee.WEIGHTLESS if is_plain else Callee.MODULE
+            if name.startswith("timm.loss."):
+                return Callee.WEIGHTLESS
             if name.startswith(("torchvision.models.", "torch.hub.", "torch.jit.")):
                 return Callee.MODULE
             is_plain = libraries.is_known(name) and "load" not in last

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cache
 
-from codemods.program.syntax import arguments, last_name, receiver
+from codemods.program.syntax import arguments, last_name, receiver, same
 from codemods.torch_api import libraries, precision
 from codemods.training.effects import Effects
 from codemods.training.models import Callee
@@ -41,7 +41,10 @@ class Operations:
         return [*filter(None, [owner]), *arguments(node)]
 
     def runs_model(self, node: ast.expr) -> bool:
-        return self.models.callee(node) in (Callee.MODEL, Callee.PART) or self._lends_model(node)
+        callee = self.models.callee(node)
+        if callee is Callee.PART and isinstance(node, ast.Call):
+            return self.is_used(node) or self.models.is_module(node.func)
+        return callee is Callee.MODEL or self._lends_model(node)
 
     def runs_module(self, node: ast.expr) -> bool:
         return self.runs_model(node) or self.models.callee(node) is Callee.MODULE
@@ -53,7 +56,10 @@ class Operations:
         ):
             return False
         is_given = any(value in self.models for value in arguments(node))
-        return is_given and not libraries.is_class(last_name(node))
+        parent = self.program.parent(node)
+        targets = parent.targets if isinstance(parent, ast.Assign) else []
+        is_rebuilt = any(same(target, value) for target in targets for value in arguments(node))
+        return is_given and not (is_rebuilt or libraries.is_class(last_name(node)))
 
     def may_lower(self, node: ast.expr) -> bool:
         """Whether apex may have run it, or something inside it, in float16."""

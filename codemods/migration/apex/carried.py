@@ -31,7 +31,8 @@ def uses_through(start: ast.expr, program: Program) -> list[Use]:
         raise Obstacle(node, "amp itself goes where its uses cannot all be found")
     found = []
     for holder in flow.holders:
-        node, names = holder, []
+        node = holder
+        names: list[str] = []
         while isinstance(parent := program.parent(node), ast.Attribute) and is_load(parent):
             node, names = parent, [*names, parent.attr]
         origins = [o for o in calls.origins.of(holder) if not isinstance(o, ast.Constant)]

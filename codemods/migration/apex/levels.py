@@ -15,7 +15,7 @@ from codemods.program.constants import number
 from codemods.program.origins import INDEX
 from codemods.program.program import closure
 from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver
-from codemods.torch_api import precision
+from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
 from codemods.training.gradient_state import SCALED, Conflict, Grads
 from codemods.training.half_values import HalfValues
@@ -26,10 +26,12 @@ from codemods.training.unscaling import Unscaling
 
 #: On a float16 output these give what they give on its float32 copy, up to one rounding.
 _AS_GOOD_IN_HALF = (
-    precision.RESHAPES | precision.NEVER_HALF | precision.LOSSES | precision.FLOAT_ON_CUDA
-) | frozenset(
-    """abs add_scalar append cat clamp extend get items kthvalue max mean min relu size sort stack
-    std topk update values var where""".split()
+    (precision.RESHAPES | precision.NEVER_HALF | precision.LOSSES | precision.FLOAT_ON_CUDA)
+    | frozenset(
+        """abs add_scalar append cat cpu extend get items kthvalue max mean min pop relu save sort stack
+    std topk values var where""".split()
+    )
+    | frozenset(dir(str))
 )
 _SAFE_FACTORS = (1e-3, 100.0)
 
@@ -144,14 +146,16 @@ def _is_worse_in_half(node: ast.expr, use: ast.expr, training: Training) -> bool
         size = number(training.program, other)
         is_product = other in half and isinstance(use.op, ast.Mult | ast.Div)
         return is_product or bool(size and not _SAFE_FACTORS[0] <= abs(size) <= _SAFE_FACTORS[1])
+    if not isinstance(use, ast.Call):
+        return False
     if name := ops.name(use):
-        return name not in _AS_GOOD_IN_HALF
+        is_torch = name in libraries.HARMLESS_METHODS or bool(training.calls.library(use))
+        return is_torch and name not in _AS_GOOD_IN_HALF
     if ops.models.callee(use) is Callee.WEIGHTLESS:
-        made = (o for o in training.calls.origins.of(getattr(use, "func", use)))
-        names = [last_name(origin) for origin in made if isinstance(origin, ast.Call)]
-        return not all(name.endswith("Loss") and name != "BCELoss" for name in names)
-    is_function = isinstance(use, ast.Call) and training.calls.library(use)
-    return bool(is_function) and ops.effects.is_unknown(use)
+        made = training.calls.origins.of(use.func)
+        names = [training.calls.library(origin) for origin in made if isinstance(origin, ast.Call)]
+        return not all("loss" in name.lower() and name not in precision.REFUSED for name in names)
+    return bool(training.calls.library(use)) and ops.effects.is_unknown(use)
 
 
 def check_models_can_cast_themselves(training: Training) -> None:
@@ -159,7 +163,8 @@ def check_models_can_cast_themselves(training: Training) -> None:
     program, casts = training.program, training.casts
     for node, use in HalfValues(training.ops, casts.half_inputs).uses():
         if (
-            training.models.callee(use) is Callee.PART
+            training.ops.runs_model(use)
+            and training.models.callee(use) is Callee.PART
             and program.routine(use) not in casts.forwards
         ):
             raise Obstacle(node, "at O2 this float16 tensor met float16 weights outside `forward`")
