@@ -8,6 +8,7 @@ from functools import cache
 from typing import TypeAlias
 
 from codemods.program import binding
+from codemods.program.graph import Search
 from codemods.program.origins import Added, Instance, Origin, Origins, is_property
 from codemods.program.program import Program, Routine, closure, methods
 from codemods.program.scopes import Function
@@ -43,7 +44,7 @@ class Calls:
         self.body = cache(self._list_body)
         self.callees = cache(self._list_callees)
         self._first = cache(self._first_in)
-        self._searches: dict[Test, dict[Code, ast.expr | None]] = {}
+        self._search = cache(self._new_search)
 
     # One call
 
@@ -165,25 +166,14 @@ class Calls:
         """An expression that passes ``test``: this one, or one in the code that it may lead to."""
         if test(node):
             return node
-        return next(filter(None, (self._search(code, test) for code in self.may_run(node))), None)
+        return self._search(test).among(self.may_run(node))
 
     def does(self, statement: ast.stmt, test: Test) -> ast.expr | None:
         """The first expression of a statement's own that passes ``test`` or leads to a pass."""
         return next((node for node in expressions(statement) if self.find(node, test)), None)
 
-    def _search(self, start: Code, test: Test) -> ast.expr | None:
-        known = self._searches.setdefault(test, {})
-        seen = {start: None}
-        pending = [start]
-        for code in pending:
-            if found := known[code] if code in known else self._first(code, test):
-                known[start] = found
-                return found
-            new = [] if code in known else [c for c in self.callees(code) if c not in seen]
-            seen.update(dict.fromkeys(new))
-            pending += new
-        known.update(seen)
-        return None
+    def _new_search(self, test: Test) -> Search[Code, ast.expr]:
+        return Search(self.callees, lambda code: self._first(code, test))
 
     def _first_in(self, code: Code, test: Test) -> ast.expr | None:
         return next(filter(test, self.body(code)), None)

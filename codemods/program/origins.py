@@ -320,6 +320,9 @@ class Origins:
     def _looked_up(self, call: ast.Call) -> Iterator[Origin]:
         owner, key, *default = call.args
         yield from self._each(default)
+        if (library := self.program.qualified(owner)) in objects.MODULES_OF_ONE_KIND:
+            yield f"{library}.Any"
+            return
         if isinstance(key, ast.Constant):
             yield from self._attribute(owner, str(key.value), call)
         yield call

@@ -10,6 +10,9 @@ MODULE_WRAPPERS = frozenset(
 #: Methods of a module or a tensor that return it, or the same thing elsewhere.
 FLUENT_METHODS = frozenset("cpu cuda double eval float half requires_grad_ to train".split())
 
+#: Modules whose members are all alike, so that it does not matter which one ``getattr`` picks.
+MODULES_OF_ONE_KIND = frozenset({"torch.optim", "torch.optim.lr_scheduler", "torchvision.models"})
+
 #: For each function, the position of the argument that it returns or copies.
 RETURNS_ARGUMENT = {"copy.copy": 0, "copy.deepcopy": 0, "typing.cast": 1, "torch.jit.script": 0}
 #: Likewise, for functions whose result has the same items.

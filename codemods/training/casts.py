@@ -255,25 +255,19 @@ class Casts:
                     "compute the loss in this function or in its caller",
                 )
 
-    def is_evaluation(self, statement: ast.stmt) -> bool:
-        """Whether training stays the same if a statement runs in float32."""
-        if self.half_inputs or self.is_in_iteration(statement):
-            return False
-        # It must not be handed float16 values from the training loop.
-        elsewhere = HalfValues(
-            self.ops,
-            (
-                node
-                for other, reasons in self.marks.items()
-                if self.is_in_iteration(other)
-                for node in reasons
-            ),
-        )
-        nodes = [
-            n for code in self.calls.below(self.marks[statement]) for n in self.calls.body(code)
-        ]
+    def half_operands_in(self, statement: ast.stmt) -> list[ast.expr]:
+        """What an evaluation is handed in float16, and would fail on if it ran in float32."""
         inside = {node for code in self.forwards for node in self.calls.body(code)}
-        reached = {*nodes, *expressions(statement)} - inside
-        return not any(
-            use in reached and elsewhere.needs_autocast(use) for _, use in elsewhere.uses()
+        below = (
+            n for code in self.calls.below(self.marks[statement]) for n in self.calls.body(code)
         )
+        reached = {*below, *expressions(statement)} - inside
+        half = self._from_training
+        return [node for node, use in half.uses() if use in reached and half.needs_autocast(use)]
+
+    @cached_property
+    def _from_training(self) -> HalfValues:
+        marked = (
+            n for s, reasons in self.marks.items() if self.is_in_iteration(s) for n in reasons
+        )
+        return HalfValues(self.ops, [*self.half_inputs, *filter(self.ops.is_used, marked)])

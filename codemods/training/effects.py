@@ -7,11 +7,11 @@ other call is unknown, and may do anything to the parameters that it can get hol
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache, cached_property
 
+from codemods.program.graph import Search
 from codemods.program.origins import DISPLAYS, Added, Instance, Item, Origin, Row
-from codemods.program.program import closure
 from codemods.program.syntax import (
     argument,
     arguments,
@@ -36,7 +36,10 @@ class Effects:
         self.models, self.optimizers, self.iterations = models, optimizers, iterations
         self.calls, self.program, self.origins = models.calls, models.program, models.origins
         self.is_unknown = cache(self._is_unknown)
-        self._holds = cache(self._find_holder)
+        self._holds, self.inside = cache(self._find_holder), cache(self._list_inside)
+        self._holders: Search[Origin, bool] = Search(self.inside, self.is_holder)
+        self._opaque: Search[Origin, bool] = Search(self.inside, self._is_opaque)
+        self._keepers = cache(self._search_for_keepers)
 
     # Unknown code
 
@@ -89,15 +92,16 @@ class Effects:
         """Whether it is an unknown call that is given the optimizer, or an object that was."""
         if not isinstance(call, ast.Call):
             return False
-        if call in optimizer.handed:
-            return True
-        if not (optimizer.handed and (self.is_unknown(call) or call in optimizer.steps)):
+        if not (optimizer.handed and (self.is_unknown(call) or "step" in last_name(call))):
             return False
-        owners = filter(None, map(receiver, optimizer.handed))
-        keepers = {*optimizer.handed, *(o for owner in owners for o in self.origins.of(owner))}
         made = (origin for node in _operands(call) for origin in self.origins.of(node))
-        reached = closure(made, self.inside)
-        return any((o.node if isinstance(o, Instance) else o) in keepers for o in reached)
+        return call in optimizer.handed or bool(self._keepers(optimizer).among(made))
+
+    def _search_for_keepers(self, optimizer: Optimizer) -> Search[Origin, bool]:
+        owners = (o for o in map(receiver, optimizer.handed) if o and o not in optimizer.holders)
+        kept = (o for owner in owners for o in self.origins.of(owner) if not isinstance(o, str))
+        keepers = {*optimizer.handed, *kept}
+        return Search(self.inside, lambda o: (o.node if isinstance(o, Instance) else o) in keepers)
 
     # Parameters
 
@@ -109,18 +113,17 @@ class Effects:
 
     def _find_holder(self, node: ast.expr, surely: bool) -> bool:
         origins = self.origins.of(node)
-        reached = closure(origins, self.inside)
-        if not (surely or (origins and all(map(self._is_transparent, reached)))):
+        if not surely and (not origins or self._opaque.among(origins)):
             return True
-        return any(map(self.is_holder, reached)) or self.models.owns(node)
+        return bool(self._holders.among(origins)) or self.models.owns(node)
 
-    def _is_transparent(self, origin: Origin) -> bool:
-        """Whether ``inside`` tells all that a value can lead to."""
+    def _is_opaque(self, origin: Origin) -> bool:
+        """Whether a value may lead to more than ``inside`` tells."""
         if isinstance(origin, ast.Call):
             name = self.calls.library(origin)
-            return not (name.startswith("torch.nn.") and name.endswith("Parameter"))
+            return name.startswith("torch.nn.") and name.endswith("Parameter")
         opaque = ast.arg | ast.Name | ast.FunctionDef | ast.Lambda | ast.ClassDef | Instance
-        return not isinstance(origin, opaque)
+        return isinstance(origin, opaque)
 
     def is_holder(self, origin: Origin) -> bool:
         if isinstance(origin, str):
@@ -130,22 +133,22 @@ class Effects:
         name = last_name(origin) if isinstance(origin, ast.Call) else ""
         return name in (*libraries.PARAMETER_METHODS, "master_params")
 
-    def inside(self, origin: Origin) -> Iterator[Origin]:
+    def _list_inside(self, origin: Origin) -> list[Origin]:
         """The values that one may keep a reference to."""
         nodes: list[ast.expr] = []
         if isinstance(origin, Item | Row):
-            yield origin.node
-        elif isinstance(origin, Added):
+            return [origin.node]
+        if isinstance(origin, Added):
             nodes = origin.node.args if isinstance(origin.node, ast.Call) else [origin.node]
         elif isinstance(origin, DISPLAYS | ast.GeneratorExp):
-            yield from self.origins.items(origin)
+            return self.origins.items(origin)
         elif isinstance(origin, ast.Attribute):
             nodes = [origin.value]
         elif isinstance(origin, Instance) and isinstance(origin.node, ast.Call):
             nodes = arguments(origin.node)
         elif isinstance(origin, ast.Call) and self._may_keep_operands(origin):
             nodes = _operands(origin)
-        yield from (inner for node in nodes for inner in self.origins.of(node))
+        return [inner for node in nodes for inner in self.origins.of(node)]
 
     def _may_keep_operands(self, call: ast.Call) -> bool:
         """False for a forward pass and for arithmetic, which give new tensors."""

@@ -22,6 +22,8 @@ class Setup:
     #: An option that may ask for a static loss scale.
     loss_scale: ast.expr | None = None
     init_scale: ast.expr | None = None
+    #: The least and the greatest loss scale.
+    bounds: tuple[float | None, float | None] = (None, None)
     #: Whether the program has no mixed precision yet, and ``call`` makes its optimizer.
     is_added: bool = False
 

@@ -186,8 +186,7 @@ class _OptimizerFlow:
         call, is_doubtful = program.call_of(attribute), holder in self.flow.doubtful
         if attribute.attr != "step":
             if call and not is_doubtful and self._may_step(call):
-                reason = f"the optimizer's own `{attribute.attr}` may step it or read gradients"
-                raise Obstacle(call, reason)
+                self.handed.append(call)
         elif is_doubtful:
             raise Obstacle(holder, "this may or may not be the optimizer", _STEP_IT_YOURSELF)
         elif call is None or arguments(call):

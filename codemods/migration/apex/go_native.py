@@ -77,11 +77,12 @@ def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelli
         regions.found = []
     elif not regions.found:
         raise Obstacle(setups[0].call, "no call of this model was found")
-    _keep_precision(training, regions, members.registered_half(uses, program), spelling)
+    operands = Operands(training.casts, regions.code_under_autocast(), spelling)
+    _keep_precision(training, operands, members.registered_half(uses, program), bool(regions.found))
 
     scalers = make_scalers(training, emptied, spelling)
     owners = {use: _scaler_for(use, scalers) for use in uses if use.member in members.OF_SCALER}
-    blocks = Blocks(training, regions, spelling, emptied, only_at_o1=casts_forward)
+    blocks = Blocks(training, regions, operands, emptied, only_at_o1=casts_forward)
     names = blocks.write_with(scalers)
     for use, scaler in owners.items():
         members.rewrite_scaler_use(use, names[scaler][use.node], spelling)
@@ -148,22 +149,21 @@ def _wrappers(setup: Setup, spelling: Spelling) -> dict[ast.expr, Code]:
 
 
 def _keep_precision(
-    training: Training, regions: Regions, registered: frozenset[str], spelling: Spelling
+    training: Training, operands: Operands, registered: frozenset[str], has_blocks: bool
 ) -> None:
     casts, setups = training.casts, training.setups
     if all(setup.levels == {"O0"} for setup in setups):
         return
-    nodes = regions.code_under_autocast()
+    nodes, spelling = operands.nodes, operands.spelling
     special_operations.check_backward_code(casts)
     check_existing_autocast(casts, set(nodes), spelling.patch)
-    operands = Operands(casts, nodes, spelling)
     operands.exempt_refused()
     operands.limit_fills()
     if any("O1" in setup.levels for setup in setups):
         operands.exempt_unlisted(registered)
     if any(setup.casts_model for setup in setups):
         operands.exempt_widened([n for code in casts.forwards for n in casts.calls.body(code)])
-    if regions.found:
+    if has_blocks:
         operands.widen(special_operations.widened_operands(casts, nodes, spelling.device))
 
 

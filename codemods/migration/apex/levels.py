@@ -25,13 +25,14 @@ from codemods.training.obstacle import Obstacle
 from codemods.training.unscaling import Unscaling
 
 #: On a float16 output these give what they give on its float32 copy, up to one rounding.
-_AS_GOOD_IN_HALF = (
-    (precision.RESHAPES | precision.NEVER_HALF | precision.LOSSES | precision.FLOAT_ON_CUDA)
-    | frozenset(
-        """abs add_scalar append cat cpu extend get items kthvalue max mean min pop relu save sort stack
-    std topk values var where""".split()
-    )
-    | frozenset(dir(str))
+_AS_GOOD_IN_HALF = precision.RESHAPES.union(
+    precision.NEVER_HALF,
+    precision.LOSSES,
+    precision.FLOAT_ON_CUDA,
+    precision.FLOAT_UNDER_APEX,
+    dir(str),
+    "abs append cat cpu extend get items kthvalue max mean min pop relu save sort stack".split(),
+    "add_scalar topk values where".split(),
 )
 _SAFE_FACTORS = (1e-3, 100.0)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from codemods.edits import Code, Replace
 from codemods.migration.patch import Patch
 from codemods.program.calls import Calls
+from codemods.program.constants import number
 from codemods.program.program import Program
 from codemods.program.syntax import is_constant, is_pure, items, parts, same
 from codemods.training.loop import LEVELS, Setup
@@ -22,8 +23,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "patch_torch_functions": (None,),
     "master_weights": (None,),
     "cast_model_outputs": (None,),
-    "min_loss_scale": (None,),
-    "max_loss_scale": (),
 }
 #: The levels that set an option to True by themselves.
 _TRUE_AT = {"patch_torch_functions": "O1", "master_weights": "O2"}
@@ -56,7 +55,17 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
     scale = named.get("loss_scale")
     if scale and (optimizers is None or _is_one_of(scale, (None, "dynamic"), calls)):
         scale = None
-    return Setup(call, named["models"], optimizers, named.get("enabled"), level, levels, scale)
+    bounds = _bound(named.get("min_loss_scale"), calls), _bound(named.get("max_loss_scale"), calls)
+    models, enabled = named["models"], named.get("enabled")
+    return Setup(call, models, optimizers, enabled, level, levels, scale, bounds=bounds)
+
+
+def _bound(value: ast.expr | None, calls: Calls) -> float | None:
+    if value is None or _is_one_of(value, [None], calls):
+        return None
+    if (size := number(calls.program, value)) is None:
+        raise Obstacle(value, "this bound on the loss scale is only known at run time")
+    return size
 
 
 def _is_one_of(value: ast.expr, allowed: Sequence[object], calls: Calls) -> bool:

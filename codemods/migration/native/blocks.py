@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from codemods.edits import Insert, Replace, Wrap
 from codemods.migration.native.creation import Creation, creations
 from codemods.migration.native.enabled import Term, render, terms_of_setup
+from codemods.migration.native.operands import Operands
 from codemods.migration.native.regions import Region, Regions
 from codemods.migration.native.scalers import Scaler
-from codemods.migration.native.spelling import Spelling
 from codemods.migration.native.wiring import Variable, Wiring
 from codemods.program.syntax import position
 from codemods.training.analysis import Training
@@ -28,12 +28,13 @@ class Blocks:
         self,
         training: Training,
         regions: Regions,
-        spelling: Spelling,
+        operands: Operands,
         emptied: Collection[ast.stmt],
         only_at_o1: bool = False,
     ) -> None:
         self.training, self.regions, self.casts = training, regions, regions.casts
-        self.program, self.spelling, self.patch = training.program, spelling, spelling.patch
+        self.operands, self.spelling, self.patch = operands, operands.spelling, operands.patch
+        self.program = training.program
         self.emptied, self.only_at_o1 = emptied, only_at_o1
         self.found = list(regions.found)
         self._asks: dict[Region, Scaler] = {}
@@ -116,10 +117,10 @@ class Blocks:
             self._wire_flag([*self._flagged, region])
             self._flagged.append(region)
         except Obstacle:
-            if not self.training.optimizers or not all(
-                map(self.casts.is_evaluation, self.regions.marked(region))
-            ):
+            marked = self.regions.marked(region)
+            if not self.training.optimizers or self.casts.is_in_iteration(region.first):
                 raise
+            self.operands.widen(n for s in marked for n in self.casts.half_operands_in(s))
             self.found.remove(region)
             self.patch.note(
                 region.first,

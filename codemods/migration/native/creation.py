@@ -6,7 +6,7 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from codemods.migration.native.enabled import Term, terms_of_test
+from codemods.migration.native.enabled import OFF, Term, terms_of_test
 from codemods.migration.native.wiring import Start, Wiring
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function, Try
@@ -20,8 +20,6 @@ from codemods.program.syntax import (
     position,
 )
 from codemods.training.obstacle import Obstacle
-
-_OFF = (Term(ast.Constant(False)),)
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def _variable(
     # A disabled scaler stands in until `initialize` is reached, which it may never be.
     nodes = [*users, *statements]
     first = next(s for s in block if any(wiring.program.contains(s, node) for node in nodes))
-    yield Creation(first, wiring.name, _OFF, after=False)
+    yield Creation(first, wiring.name, OFF, after=False)
 
 
 def _in_place(
@@ -102,7 +100,7 @@ def _default_attribute(wiring: Wiring, cls: ast.ClassDef) -> Creation:
         target = f"{own[0].args.args[0].arg}.{wiring.name}"
     else:
         owner, target = cls, wiring.name
-    return Creation(owner.body[0], target, _OFF, after=ast.get_docstring(owner) is not None)
+    return Creation(owner.body[0], target, OFF, after=ast.get_docstring(owner) is not None)
 
 
 def _users(wiring: Wiring, routine: Routine) -> list[ast.AST]:

@@ -34,6 +34,9 @@ class Term:
         return self.kind in _OPTIONS
 
 
+OFF = (Term(ast.Constant(False)),)
+
+
 def terms_of_setup(setup: Setup, calls: Calls) -> Iterator[Term]:
     if setup.enabled is not None:
         yield from terms_of_test(setup.enabled, True, calls, {})

@@ -6,9 +6,9 @@ import ast
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from codemods.edits import Code, Insert, Replace, Unwrap
+from codemods.edits import Append, Code, Insert, Replace, Unwrap
 from codemods.migration.native.creation import Creation, creations
-from codemods.migration.native.enabled import Term, render, terms_of_setup, unparse
+from codemods.migration.native.enabled import OFF, Term, render, terms_of_setup, unparse
 from codemods.migration.native.spelling import Spelling
 from codemods.migration.native.wiring import Variable, Wiring
 from codemods.program.constants import number
@@ -49,10 +49,13 @@ class Scaler:
         return [step for step in plan.optimizer.steps if step not in early]
 
     def _check(self) -> None:
+        for setup in (setup for setup in self.setups if setup.bounds != self.setups[0].bounds):
+            raise Obstacle(setup.call, "this bounds the scale, unlike another `initialize`")
         for conflict, node in self.conflicts[:1]:
             rivals = [f"`{word}`" for word in _NOT_EAGER if self._is_spelled(word)]
             rivals += ["`delay_unscale`" for backward in self.backwards if backward.is_delayed]
             rivals += ["a later use of the scaled loss" for b in self.backwards if b.scaled]
+            rivals += ["bounds on the scale" for setup in self.setups if any(setup.bounds)]
             rivals += ["a static loss scale" for setup in self.setups if setup.loss_scale]
             if rivals:
                 reason = f"{conflict.value}, which GradScaler cannot combine with {rivals[0]}"
@@ -91,7 +94,10 @@ class Scaler:
         wiring, made = self.wire()
         patch.add(*wiring.edits)
         for creation in made:
-            patch.add(Insert(creation.statement, self._new(creation, spelling), creation.after))
+            code = f"{creation.target} = {self._new(creation.statement, creation.terms, spelling)}"
+            patch.add(Insert(creation.statement, code, creation.after))
+        for call in wiring.without:
+            patch.add(Append(call, f"{self.name}={self._new(call, OFF, spelling)}"))
         for backward in self.backwards:
             loss = losses.get(backward.loss)
             self._backward(backward, wiring.at[backward.statement], loss, spelling)
@@ -99,18 +105,25 @@ class Scaler:
             scaler, optimizer = wiring.at[step], receiver(step) or step
             patch.add(Replace(step, Code(f"{scaler}.step({{0}})", (optimizer,))))
             if not self.conflicts:
-                patch.add(Insert(self.program.statement(step), f"{scaler}.update()", after=True))
+                patch.add(Insert(self.program.statement(step), self._update(scaler), after=True))
         for plan in () if self.conflicts else self.plans:
             self._unscale(plan, wiring.at, spelling)
         self._note(spelling)
         return wiring.at
 
-    def _new(self, creation: Creation, spelling: Spelling) -> str:
-        at, quote = creation.statement, spelling.quote(creation.statement)
+    def _update(self, scaler: str) -> str:
+        low, high = self.setups[0].bounds
+        scale = f"{scaler}.get_scale()"
+        scale = f"max({scale}, {low})" if low else scale
+        scale = f"min({scale}, {high})" if high else scale
+        return f"{scaler}.update()" + (f"\n{scaler}.update({scale})" if low or high else "")
+
+    def _new(self, at: ast.AST, terms: Sequence[Term], spelling: Spelling) -> str:
+        quote = spelling.quote(at)
         values = spelling.device_argument(at)
-        if enabled := render(creation.terms, quote):
+        if enabled := render(terms, quote):
             values.append(f"enabled={enabled}")
-        for term in (term for term in creation.terms if term.is_option):
+        for term in (term for term in terms if term.is_option):
             code = unparse(term.node, quote)
             size = number(self.program, term.node) if is_literal(term.node) else None
             if term.kind == "init_scale":
@@ -121,7 +134,7 @@ class Scaler:
                 values.append(f"**{spelling.helper('scale_options', at)}({code})")
         is_eager = bool(self.conflicts)
         cls = spelling.helper("EagerGradScaler", at) if is_eager else spelling.scaler_class(at)
-        return f"{creation.target} = {cls}({', '.join(values)})"
+        return f"{cls}({', '.join(values)})"
 
     def _backward(
         self, backward: Backward, scaler: str, variable: str | None, spelling: Spelling

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from codemods.edits import Append, Edit, Insert
 from codemods.migration.native.enabled import Term, in_caller, terms_of_test
-from codemods.program.binding import partial_behind
+from codemods.program.binding import partial_behind, passed
 from codemods.program.conditions import branches
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function
-from codemods.program.syntax import is_pure
+from codemods.program.syntax import is_constant, is_pure
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.loop import Setup
 from codemods.training.obstacle import Obstacle
@@ -57,9 +57,11 @@ class Wiring:
         self.classes: list[ast.ClassDef] = []
         #: Whether an object or a closure keeps the value that it was given.
         self.is_captured = False
+        #: The calls that pass None for the optimizer, and need a disabled scaler with it.
+        self.without: list[ast.Call] = []
         self._given: set[Routine] = set()
         self._injected: list[ast.ClassDef] = []
-        self._needs, self._is_anchored = needs, bool(variable.anchors)
+        self._needs, self._anchors = needs, variable.anchors
         self._training = self.above(variable.anchors or needs)
         for setup, terms in variable.terms.items():
             self._settle(Start(self.program.statement(setup.call), terms), [])
@@ -81,7 +83,9 @@ class Wiring:
         routine = self.program.routine(start.statement)
         if self._keeps_on_self(routine):
             self.on_self.add(routine)
-        elif isinstance(routine, Function) and routine not in [*self._training, *through]:
+        elif (
+            isinstance(routine, Function) and routine not in through and self._is_too_deep(routine)
+        ):
             for call in self.calls.callers(routine):
                 self._settle(self._lift(start, routine, call), [*through, routine])
             return
@@ -90,12 +94,18 @@ class Wiring:
             start = self._around(start, arms)
         if start not in self.homes[routine]:
             self.homes[routine].append(start)
-        if not self._is_anchored and isinstance(routine, Function) and routine not in self.on_self:
+        if not self._anchors and isinstance(routine, Function) and routine not in self.on_self:
             # A caller that needs a flag as well works out its own.
-            outer = self.above(node for node in self._needs if routine not in self.above([node]))
-            for call in () if routine in through else self.calls.callers(routine):
-                if not set(outer).isdisjoint(self.above([call])):
-                    self._settle(self._lift(start, routine, call), [*through, routine])
+            for call in () if routine in through else self._callers_with(self._needs, routine):
+                self._settle(self._lift(start, routine, call), [*through, routine])
+
+    def _is_too_deep(self, function: Function) -> bool:
+        return function not in self._training or bool(self._callers_with(self._anchors, function))
+
+    def _callers_with(self, nodes: Sequence[ast.AST], function: Function) -> list[ast.Call]:
+        """The calls of a function whose callers also come to one of the nodes without it."""
+        outer = set(self.above(node for node in nodes if function not in self.above([node])))
+        return [c for c in self.calls.callers(function) if not outer.isdisjoint(self.above([c]))]
 
     def _around(self, start: Start, arms: Sequence[ast.AST]) -> Start:
         apart = (s for s in arms if not any(self.program.contains(s, n) for n in self._needs))
@@ -208,6 +218,15 @@ class Wiring:
             and not any(map(self.calls.is_guess, callers))
         )
 
+    def _passes_no_optimizer(self, call: ast.Call, function: Function) -> bool:
+        """Like ``run_epoch(model, optimizer=None)``, where no setup is within reach."""
+        program = self.program
+        kept = (p for p in function.args.args if set(program.references(p)) & {*self.companions})
+        values = [passed(program, parameter, call) for parameter in kept]
+        is_apart = not self.on_self and self.homes.keys().isdisjoint(self.above([call]))
+        is_none = bool(values) and all(is_constant(value, None) for value in values)
+        return bool(self._anchors) and is_apart and is_none
+
     def _give(self, function: Function) -> bool:
         if function in self._given:
             return True
@@ -218,6 +237,9 @@ class Wiring:
         self.edits.append(Append(function, f"{self.name}=None" if spec.defaults else self.name))
         count = len([*spec.posonlyargs, *spec.args]) - bool(self.program.class_of(function))
         for call in self.calls.callers(function):
+            if self._passes_no_optimizer(call, function):
+                self.without.append(call)
+                continue
             value, targets = self._reach(call), self.calls.targets(call)
             if not all(map(self._give, targets)):
                 raise Obstacle(
