@@ -7,6 +7,7 @@ other call is unknown, and may do anything to the parameters that it can get hol
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Collection
 from functools import cache, cached_property
 
@@ -19,6 +20,7 @@ from codemods.program.syntax import (
     is_store,
     last_name,
     receiver,
+    root,
 )
 from codemods.torch_api import libraries
 from codemods.training.iterations import Iterations
@@ -83,10 +85,28 @@ class Effects:
     def _reaches(self, call: ast.expr, surely: bool) -> bool:
         if not (isinstance(call, ast.Call) and self.is_unknown(call)):
             return False
-        if self.models.callee(call) in (Callee.MODEL, Callee.MODULE, Callee.WEIGHTLESS):
+        if self._is_forward(call):
             return False  # A library's forward pass is taken to leave gradients alone.
+        # Of an object that we cannot trace, the project's methods of that name have been read.
+        surely = surely or bool(receiver(call) and self.calls.may_run(call))
         is_step = any(call in optimizer.steps for optimizer in self.optimizers)
         return not is_step and any(self._holds(node, surely) for node in _operands(call))
+
+    def _is_forward(self, call: ast.Call) -> bool:
+        """Whether it calls a module, or a module calls an attribute of its own on some data."""
+        callee, program = self.models.callee(call), self.program
+        if callee in (Callee.MODEL, Callee.MODULE, Callee.WEIGHTLESS):
+            return True
+        cls = program.instance_of(root(call.func))
+        is_layer = callee and cls and self.models.has_weights(cls)
+        is_used = not isinstance(program.parent(call), ast.Expr)
+        given = (value for value in arguments(call) if not isinstance(value, ast.Starred))
+        return bool(is_layer and is_used and arguments(call)) and not any(
+            last_name(origin) in libraries.PARAMETER_METHODS
+            for value in given
+            for origin in self.origins.of(value)
+            if isinstance(origin, ast.Call)
+        )
 
     def may_step(self, call: ast.expr, optimizer: Optimizer) -> bool:
         """Whether it is an unknown call that is given the optimizer, or an object that was."""
@@ -152,7 +172,7 @@ class Effects:
 
     def _may_keep_operands(self, call: ast.Call) -> bool:
         """False for a forward pass and for arithmetic, which give new tensors."""
-        if self.models.callee(call) in (Callee.MODEL, Callee.MODULE, Callee.WEIGHTLESS):
+        if self._is_forward(call):
             return False
         name = self.calls.library(call)
         if name.startswith(("torch.", "numpy.")):
@@ -184,7 +204,7 @@ class Effects:
                 )
             elif self.is_unknown(call) and self._precedes_training(call):
                 found.add(name.partition(".")[0])  # It may keep them in a global of its own.
-        return found
+        return found - sys.stdlib_module_names
 
     def _precedes_training(self, call: ast.Call) -> bool:
         """Whether a call is made for its effect, and a step may follow it."""
