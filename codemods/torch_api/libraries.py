@@ -26,6 +26,9 @@ _RUN_ANYTHING = re.compile(
     r"|operator|threading|torch\.multiprocessing|torch\.hub)\..*"
 )
 _CLIPS = re.compile(r"(?:torch|apex|amp_shim)\..*\.clip_grad\w*")
+_OPTIMIZERS = re.compile(
+    r"torch\.optim\.(?!lr_scheduler|swa_utils).*|(?:pytorch_)?transformers\.(?:\w+\.)?Ada\w+"
+)
 #: These keep, schedule or save an optimizer or a model, and never step or run it.
 _KEEPERS = re.compile(
     r"""(?x)
@@ -40,6 +43,7 @@ _KEEPERS = re.compile(
     """
 )
 
+BACKWARD_HOOKS = ("register_hook", "register_backward_hook", "register_full_backward_hook")
 OPTIMIZER_METHODS = frozenset("add_param_group get_lr load_state_dict state_dict zero_grad".split())
 #: Methods that hand out a module's parameters, or the modules that hold them.
 PARAMETER_METHODS = frozenset(
@@ -79,6 +83,10 @@ HARMLESS_METHODS = (
 
 def is_clip(name: str) -> bool:
     return bool(_CLIPS.fullmatch(name))
+
+
+def is_optimizer(name: str) -> bool:
+    return bool(_OPTIMIZERS.fullmatch(name))
 
 
 def only_keeps(name: str) -> bool:

@@ -234,9 +234,13 @@ class Effects:
             return libraries.is_clip(name) and not self.program.call_of(node)
         if not (isinstance(node, ast.Attribute) and node.attr in ("grad", "_grad")):
             return False
-        return not self._ignores_value(node) and self.may_hold_parameters(node.value)
+        return self.reads_value(node) and self.may_hold_parameters(node.value)
 
-    def _ignores_value(self, grad: ast.Attribute) -> bool:
+    def reads_value(self, grad: ast.expr) -> bool:
+        is_attribute = isinstance(grad, ast.Attribute) and not self.program.qualified(grad)
+        return is_attribute and not self._ignores_value(grad)
+
+    def _ignores_value(self, grad: ast.expr) -> bool:
         parent = self.program.parent(grad)
         if isinstance(parent, ast.Compare):
             return is_constant(parent.comparators[0], None)

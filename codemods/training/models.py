@@ -38,7 +38,8 @@ class Models:
         for setup in setups:
             for index, node in enumerate(items(setup.models)):
                 place = () if node is setup.models else (index,)
-                self.flow.add(setup.call, (0, *place) if setup.optimizers else place)
+                if not setup.is_added:
+                    self.flow.add(setup.call, (0, *place) if setup.optimizers else place)
                 for source in [inner := _unmoved(node), *calls.sources(inner)]:
                     if isinstance(source, ast.List | ast.ListComp):
                         self.flow.add(source, (None,))

@@ -10,4 +10,4 @@ class Obstacle(Exception):
 
     def __init__(self, node: ast.AST, reason: str, remedy: str = "") -> None:
         super().__init__(f"{reason}; to go native, {remedy}" if remedy else reason)
-        self.node = node
+        self.node, self.reason = node, reason

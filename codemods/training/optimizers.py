@@ -27,7 +27,7 @@ def find_optimizers(backwards: Sequence[Backward], runs: AmpRuns) -> list[Optimi
     ]
     for step in [step for optimizer in found for step in optimizer.steps]:
         _merge(found, [optimizer for optimizer in found if step in optimizer.steps], runs)
-    for backward in backwards:
+    for backward in (backward for backward in backwards if backward.optimizers):
         owners = [[o for o in found if n in o.holders | o.lists] for n in backward.optimizers]
         if not (owners and all(owners)):
             raise Obstacle(

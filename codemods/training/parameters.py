@@ -9,6 +9,7 @@ from codemods.program.origins import DISPLAYS, Added, Instance, Item, Origin
 from codemods.program.program import closure
 from codemods.program.syntax import argument, arguments, is_constant, last_name, receiver, same
 from codemods.torch_api import libraries
+from codemods.training.loop import Optimizer
 from codemods.training.models import Models
 
 
@@ -61,6 +62,36 @@ def holds_exactly(optimizer: ast.expr, call: ast.expr, models: Models) -> bool:
         isinstance(made, ast.Call) and _lists_everything(argument(made, "params", 0), models)
         for made in _constructors(optimizer, models.calls)
     )
+
+
+def holds_all_of(tensors: ast.expr, optimizer: Optimizer, models: Models) -> bool:
+    """Whether every tensor in a value that can get a gradient belongs to the optimizer."""
+    calls, origins = models.calls, models.origins
+    made = [c for given in optimizer.given for c in _constructors(given, calls)]
+    lists = [argument(c, "params", 0) if isinstance(c, ast.Call) else None for c in made]
+    found: set[Origin] = {o.node if isinstance(o, Item) else o for o in origins.of(tensors)}
+    if all(params and found <= {*origins.of(params), *origins.items(params)} for params in lists):
+        return bool(found)
+    leaves = (
+        o for o in closure(found, lambda o: _members(o, calls) or ()) if _members(o, calls) is None
+    )
+    owners = [receiver(o) if isinstance(o, ast.Call) else None for o in leaves]
+    return all(_lists_everything(_unfiltered(params, calls), models) for params in lists) and all(
+        owner is not None and models.owns(owner) for owner in owners
+    )
+
+
+def _unfiltered(params: ast.expr | None, calls: Calls) -> ast.expr | None:
+    """The parameters that a list keeps those of which require a gradient."""
+    match calls.sources(params) if params else None:
+        case [ast.Call(ast.Name("list"), [inner])]:
+            return _unfiltered(inner, calls)
+        case [
+            ast.Call(ast.Name("filter"), [ast.Lambda(body=test), inner])
+            | ast.ListComp(generators=[ast.comprehension(iter=inner, ifs=[test])])
+        ] if last_name(test) == "requires_grad":
+            return inner
+    return params
 
 
 def _constructors(optimizer: ast.expr, calls: Calls) -> list[Origin]:

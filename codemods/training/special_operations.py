@@ -9,14 +9,12 @@ from codemods.program.constants import number
 from codemods.program.origins import Instance
 from codemods.program.program import methods
 from codemods.program.syntax import argument, is_store, last_name, receiver
-from codemods.torch_api import precision
+from codemods.torch_api import libraries, precision
 from codemods.training.casts import Casts
 from codemods.training.half_values import HalfValues
 from codemods.training.models import Callee
 from codemods.training.obstacle import Obstacle
 from codemods.training.operations import Operations
-
-_BACKWARD_HOOKS = ("register_hook", "register_backward_hook", "register_full_backward_hook")
 
 
 def refused_calls(nodes: Sequence[ast.expr], ops: Operations) -> Iterator[ast.Call]:
@@ -181,6 +179,6 @@ def check_backward_code(casts: Casts) -> None:
                     "this `backward` multiplies tensors after autocast has ended",
                     "decorate the Function with torch.amp.custom_fwd and custom_bwd",
                 )
-    for node in (node for name in _BACKWARD_HOOKS for node in program.attributes(name)):
+    for node in (node for name in libraries.BACKWARD_HOOKS for node in program.attributes(name)):
         if casts.is_alive(node) and ops.calls.does(program.statement(node), multiplies):
             raise Obstacle(node, "this hook multiplies tensors after autocast has ended")

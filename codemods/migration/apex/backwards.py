@@ -31,7 +31,7 @@ def read_backward(call: ast.Call, program: Program) -> Backward:
     if _is_set(named.get("delay_overflow_check")):
         raise Obstacle(call, "GradScaler has no `delay_overflow_check`")
     options = (value for name, value in named.items() if name != "loss")
-    if not ({"loss", "optimizers"} <= named.keys() and all(map(is_pure, options))):
+    if not ("loss" in named and items(named.get("optimizers")) and all(map(is_pure, options))):
         raise Obstacle(call, "an argument of `scale_loss` comes from a call", "use a variable")
     if any(member_of_amp(program.qualified(node)) is not None for node in parts(named["loss"])):
         raise Obstacle(call, "the loss itself uses amp", "compute it in a statement of its own")

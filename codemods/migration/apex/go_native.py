@@ -164,7 +164,7 @@ def _keep_precision(
     if any(setup.casts_model for setup in setups):
         operands.exempt_widened([n for code in casts.forwards for n in casts.calls.body(code)])
     if has_blocks:
-        operands.widen(special_operations.widened_operands(casts, nodes, spelling.device))
+        operands.widen_for_consumers()
 
 
 def _scaler_for(use: Use, scalers: Sequence[Scaler]) -> Scaler:

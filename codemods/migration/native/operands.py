@@ -53,6 +53,9 @@ class Operands:
             helper = self.spelling.helper(wish, call)
             self.patch.add(Replace(call.func, Code(f"{helper}({{0}})", (call.func,))))
 
+    def widen_for_consumers(self) -> None:
+        self.widen(special.widened_operands(self.casts, self.nodes, self.spelling.device))
+
     def widen(self, nodes: Iterable[ast.expr]) -> None:
         for node in nodes:
             if node in self._widened or self.ops.name(node) == "float":

@@ -1,0 +1,65 @@
+"""Give mixed precision to a training loop that runs in float32."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from codemods.findings import Finding, Fix, Options
+from codemods.migration.native.blocks import Blocks
+from codemods.migration.native.operands import Operands
+from codemods.migration.native.regions import Regions
+from codemods.migration.native.scalers import make_scalers
+from codemods.migration.native.spelling import Spelling
+from codemods.migration.patch import Patch
+from codemods.program.program import Program
+from codemods.program.project import Project
+from codemods.training import plain_loops, special_operations
+from codemods.training.analysis import Training
+from codemods.training.obstacle import Obstacle
+
+CODE = "ADD001"
+
+
+def plan_additions(project: Project, seeds: Sequence[Path], options: Options) -> Iterator[Finding]:
+    """One finding for each program: with the fix, or with the reason why there is none."""
+    done: set[Path] = set()
+    for path in seeds:
+        program = Program(project, [path])
+        found = [] if path in done else plain_loops.backward_calls(program)
+        own = [call for call in found if program.module(call).path == path]
+        if not own or plain_loops.has_mixed_precision(program):
+            continue
+        done.update(program.module(call).path for call in found)
+        try:
+            patch = _add(program, found, options)
+            fix = patch.finish(f"{options.dtype} mixed precision")
+            if not project.targets.issuperset(fix.edits):
+                raise Obstacle(own[0], "this needs edits to files that were not given")
+        except Obstacle as obstacle:
+            message = f"mixed precision was not added: {obstacle.reason}"
+            yield program.module(obstacle.node).finding(obstacle.node, CODE, message)
+        else:
+            fix = fix._replace(otherwise=Fix("", {}, reason_code=CODE))
+            yield program.module(own[0]).finding(own[0], CODE, "trains in float32", fix)
+
+
+def _add(program: Program, calls: Sequence[ast.Call], options: Options) -> Patch:
+    patch = Patch(program)
+    spelling = Spelling(options, patch, options.dtype)
+    is_scaled = options.dtype == "float16"  # bfloat16 has the range of float32.
+    if is_scaled and spelling.is_old and spelling.device != "cuda":
+        raise Obstacle(calls[0], "before torch 2.3, GradScaler only works on CUDA")
+    training = Training(program, *plain_loops.describe(program, calls, is_scaled), {})
+    if is_scaled:
+        plain_loops.check_scaling(training)
+    special_operations.check_backward_code(training.casts)
+    regions = Regions(training.casts)
+    operands = Operands(training.casts, regions.code_under_autocast(), spelling)
+    operands.exempt_refused()
+    if is_scaled:
+        operands.limit_fills()
+    operands.widen_for_consumers()
+    Blocks(training, regions, operands, ()).write_with(make_scalers(training, (), spelling))
+    return patch
