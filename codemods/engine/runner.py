@@ -147,11 +147,14 @@ class _Entries:
 
     def _entry(self, finding: Finding, kind: Kind, parts: Message) -> Entry:
         message = render(parts, finding.path, self._line_in_message)
-        path, line = file_of(finding.path), finding.line
+        path, line, column = file_of(finding.path), finding.line, finding.column
         notebook, cell = self._source(path), self._cell(Place(finding.path, line))
         if cell and isinstance(notebook, Notebook):
+            if path == finding.path and (command := notebook.command(line)):
+                column = 1  # Columns in the Python that stands for a command mean nothing.
+                message += f" (in `{command.split()[0]}`)" * (kind is Kind.REASON)
             line = notebook.line_in_json(cell.number)
-        return Entry(path, line, cell, finding.column, finding.code, message, kind)
+        return Entry(path, line, cell, column, finding.code, message, kind)
 
     def _line_in_message(self, place: Place) -> str:
         cell = self._cell(place)

@@ -13,6 +13,7 @@ from codemods.edits import Edit
 from codemods.engine.checking import Checker
 from codemods.engine.fixing import Round
 from codemods.engine.history import History
+from codemods.files.notebook import Notebook
 from codemods.findings import Finding, Message, Options, join
 from codemods.program.notebooks import sharing_variables
 from codemods.program.program import Program
@@ -34,7 +35,7 @@ def fallbacks(project: Project, options: Options, applied: Round) -> dict[Findin
     fixed = list(filter(_has_fallback, applied.fixed))
     for finding in fixed:
         for path, edits in finding.edits.items():
-            if doubt := sharing_variables(project, path) or _out_of_order(project, path, edits):
+            if doubt := sharing_variables(project, path) or _unknown_cells(project, path, edits):
                 reasons[finding] = _reason(finding, finding, doubt)
     reach = {finding: Program(project, finding.edits).paths for finding in fixed}
     for fault in _new_faults(project, options, applied, {p for ps in reach.values() for p in ps}):
@@ -45,11 +46,16 @@ def fallbacks(project: Project, options: Options, applied: Round) -> dict[Findin
     return reasons
 
 
-def _out_of_order(project: Project, path: Path, edits: Iterable[Edit]) -> str | None:
-    """The analysis reads a notebook from top to bottom, which may not be how it is run."""
+def _unknown_cells(project: Project, path: Path, edits: Iterable[Edit]) -> str | None:
+    """The analysis runs a notebook as plain Python from top to bottom, which may not be true."""
+    notebook = project.source(path)
+    if not isinstance(notebook, Notebook):
+        return None
     imports = ast.Import | ast.ImportFrom | ast.alias
-    lines = (edit.node.lineno for edit in edits if not isinstance(edit.node, imports))
-    cells = filter(None, map(project.source(path).cell, lines))
+    lines = [edit.node.lineno for edit in edits if not isinstance(edit.node, imports)]
+    if magic := next(filter(None, map(notebook.unknown_magic, lines)), None):
+        return f"a cell of {path.name} would have to change, and how {magic} runs it is unknown"
+    cells = filter(None, map(notebook.cell, lines))
     counts = sorted({(c.number, c.execution_count) for c in cells if c.execution_count})
     for (upper, upper_count), (lower, lower_count) in pairwise(counts):
         if upper_count > lower_count:

@@ -118,6 +118,10 @@ class Source:
         """The shell command or magic that a line of ``text`` stands for, in a notebook."""
         return None
 
+    def installs_apex(self, line: int) -> bool:
+        """Whether a line stands for a command that does nothing but help to install apex."""
+        return False
+
     def masked(self) -> str:
         """The text with ``ASYNC`` for each ``async=``, if those all are arguments of calls."""
         text = self.text

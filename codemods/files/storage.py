@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from codemods.files import limits
-from codemods.files.notebook import Notebook
+from codemods.files.notebook import Notebook, is_notebook
 from codemods.files.source import Source
 from codemods.findings import FileError
 
@@ -23,7 +23,7 @@ def read(path: Path) -> Source:
 
 
 def decode(path: Path, data: bytes) -> Source:
-    return (Notebook if path.suffix == ".ipynb" else Source).decode(path, data)
+    return (Notebook if is_notebook(path) else Source).decode(path, data)
 
 
 def _read_bytes(path: Path) -> bytes:

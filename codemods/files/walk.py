@@ -80,7 +80,7 @@ class Walker:
 
 def _is_code(entry: os.DirEntry[str]) -> bool:
     """Names with a leading dot are editors' locks and the metadata that macOS leaves."""
-    if not entry.name.endswith(SUFFIXES) or entry.name.startswith("."):
+    if not entry.name.lower().endswith(SUFFIXES) or entry.name.startswith("."):
         return False
     return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
 

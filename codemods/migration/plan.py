@@ -113,7 +113,7 @@ def _offer(
         others = ", ".join(_shown(path, project) for path in outside)
         message = (
             f"apex's amp can only be replaced here together with {others}; "
-            "run amp-migrate on a folder that holds them all"
+            "run amp-migrate on a folder that holds them all, and name any that git ignores"
         )
         yield from (
             file.module.finding(file.first, "APEX001", message) for file in mine if file.on_apex

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from codemods.files.notebook import Notebook
+from codemods.files.notebook import Notebook, is_notebook
 from codemods.files.source import Source
 from codemods.program.project import Project
 
@@ -26,7 +26,7 @@ class _Run(NamedTuple):
     shares_variables: bool
 
     def may_mean(self, path: Path) -> bool:
-        return self.stem in (None, path.stem) and self.is_script == (path.suffix != ".ipynb")
+        return self.stem in (None, path.stem) and self.is_script != is_notebook(path)
 
 
 def sharing_variables(project: Project, path: Path) -> str | None:
@@ -34,11 +34,10 @@ def sharing_variables(project: Project, path: Path) -> str | None:
     source = project.source(path)
     if any(run.shares_variables for run in _runs(source)):
         return f"{path.name} runs another file in its own namespace"
-    is_notebook = path.suffix == ".ipynb"
-    others = (p for p in project.paths if p != path and (is_notebook or p.suffix == ".ipynb"))
+    others = (p for p in project.paths if p != path and (is_notebook(path) or is_notebook(p)))
     for other in project.readable(others):
         runs = [run for run in _runs(other) if run.may_mean(path)]
-        loads = is_notebook and any(word in other.text for word in _LOADERS)
+        loads = is_notebook(path) and any(word in other.text for word in _LOADERS)
         if (
             (loads and path.stem in other.text)
             or any(run.shares_variables for run in runs)

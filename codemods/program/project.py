@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from codemods.files import storage
-from codemods.files.notebook import Notebook, file_of
+from codemods.files.notebook import Notebook, file_of, is_notebook
 from codemods.files.source import Source
 from codemods.files.walk import is_apex_package
 from codemods.findings import FileError
@@ -71,7 +71,7 @@ class Project:
         return self._with_scripts(self._named)
 
     def _with_scripts(self, paths: Collection[Path]) -> frozenset[Path]:
-        return frozenset(paths).union(*(self._scripts(p) for p in paths if p.suffix == ".ipynb"))
+        return frozenset(paths).union(*(self._scripts(p) for p in paths if is_notebook(p)))
 
     def _scripts(self, notebook: Path) -> Mapping[Path, Source]:
         """The scripts that a notebook writes, which count as files inside it."""
@@ -201,9 +201,7 @@ class Project:
         return self._imports[key]
 
     def _locate_absolute(self, importer: Path, parts: list[str]) -> Path | None:
-        for folder in self._import_path(
-            importer if importer.suffix == ".ipynb" else importer.parent
-        ):
+        for folder in self._import_path(importer if is_notebook(importer) else importer.parent):
             found = self._module_at(folder, parts)
             if found is None or found == importer:
                 continue
@@ -218,7 +216,7 @@ class Project:
         return None
 
     def _module_at(self, folder: Path, parts: list[str]) -> Path | None:
-        if (notebook := file_of(folder / "__init__.py")).suffix != ".ipynb":
+        if not is_notebook(notebook := file_of(folder / "__init__.py")):
             return module_at(folder, parts)
         path = folder.joinpath(*parts)
         candidates = path / "__init__.py", path.parent / f"{path.name}.py"

@@ -98,3 +98,34 @@ def test_the_commands_of_an_import_guard_are_never_lost(folder):
     folder.write({"a.ipynb": notebook(guard, IMPORTS, SETUP, LOOP)})
     folder.run(".")
     assert "    !unzip a.zip" in folder.read("a.ipynb")
+
+
+def test_a_guard_that_only_installs_apex_goes(folder):
+    steps = [
+        "!git clone example.org/apex",
+        "%cd apex",
+        "!pip install -v ./",
+        "%cd ..",
+        "import apex",
+    ]
+    guard = "\n    ".join(["try:\n    import apex\nexcept ImportError:", *steps])
+    assert migrated(folder, guard, IMPORTS, SETUP, LOOP)[:2] == ["", "import torch"]
+
+
+def test_a_cell_under_an_unknown_magic_never_goes_native(folder):
+    cells = SETUP.replace("amp.", "apex.amp."), f"%%memit\n{LOOP}".replace("amp.", "apex.amp.")
+    folder.write({"a.ipynb": notebook("import torch, apex", *cells)})
+    assert "how %%memit runs it is unknown" in folder.run(".").stdout
+    assert "scaler" not in folder.read("a.ipynb")
+
+
+def test_a_loop_above_its_initialize_goes_to_the_shim_without_execution_counts(folder):
+    objects, _, initialize = SETUP.rpartition("\n")
+    cells = [objects, LOOP, initialize]
+    assert migrated(folder, IMPORTS, *cells) == [SHIM, *cells]
+
+
+def test_the_case_of_a_suffix_does_not_matter(folder):
+    folder.write({"B.PY": SCRIPT})
+    assert migrated(folder, IMPORTS, SETUP, LOOP, name="A.IPYNB")[0] == "import torch"
+    assert "scaler.step(opt)" in folder.read("B.PY")

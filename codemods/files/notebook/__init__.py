@@ -1,5 +1,5 @@
 """A Jupyter notebook as Python text, and the way back from that text to its JSON."""
 
-from codemods.files.notebook.cells import Notebook, Script, file_of
+from codemods.files.notebook.cells import Notebook, Script, file_of, is_notebook
 
-__all__ = ["Notebook", "Script", "file_of"]
+__all__ = ["Notebook", "Script", "file_of", "is_notebook"]

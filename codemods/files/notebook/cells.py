@@ -17,7 +17,13 @@ from pathlib import Path
 
 from codemods.files.notebook import layout
 from codemods.files.notebook.layout import CodeCell
-from codemods.files.notebook.magics import MARK, Magics, is_foreign, written_script
+from codemods.files.notebook.magics import (
+    MARK,
+    Magics,
+    is_foreign,
+    unknown_cell_magic,
+    written_script,
+)
 from codemods.files.source import Cell, Source
 from codemods.findings import FileError
 
@@ -28,11 +34,15 @@ _BETWEEN_CELLS = re.compile(rf"^{_DIVIDER}\r?\n", re.MULTILINE)
 _CELL_MAGIC = re.compile(r"\s*(%%.*\n)")
 
 
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
 def file_of(path: Path) -> Path:
     """The notebook, for the path of a script in it. Any other path is a file already."""
-    if ".ipynb" not in str(path):
+    if ".ipynb" not in str(path).lower():
         return path
-    return next((p for p in path.parents if p.suffix == ".ipynb" and not p.is_dir()), path)
+    return next((p for p in path.parents if is_notebook(p) and not p.is_dir()), path)
 
 
 @dataclass(frozen=True)
@@ -145,6 +155,14 @@ class Notebook(_Joined):
 
     def command(self, line: int) -> str | None:
         return self.magics.command(self.lines[line - 1])
+
+    def installs_apex(self, line: int) -> bool:
+        commands = self.magics.commands.items()
+        return any(c.installs_apex for name, c in commands if name in self.lines[line - 1])
+
+    def unknown_magic(self, line: int) -> str | None:
+        """The cell magic above a line, if we cannot tell how it runs its cell."""
+        return unknown_cell_magic(self.cells[bisect_right(self._first_lines, line) - 1].code)
 
     def line_in_json(self, number: int) -> int:
         """Where the code of a cell begins in the file."""

@@ -46,6 +46,9 @@ _MAGIC = re.compile(
 )
 _ASSIGNED = re.compile(rf"=(?:[ \t]|\\\r?\n)*(?=(?P<assigned>[%!]{_REST}))")
 _TIMED = re.compile(r"%?(?:time|timeit|prun)[ \t]+(?:-[nr] ?\d+[ \t]+)*")
+_INSTALL_STEP = re.compile(
+    r"[!% ]*(?:cd +(?:\.\./?|-)|git checkout \w+|.*pip3? install .*\./?|.*setup\.py install.*)\s*"
+)
 _TOKEN = re.compile(
     r"""\#[^\r\n]* | \\\r?\n | [()\[\]{}\n]
       | "{3}(?:\\.|[^\\])*?"{3} | '{3}(?:\\.|[^\\])*?'{3}
@@ -62,6 +65,7 @@ _STAND_IN = re.compile(
 class Command(NamedTuple):
     text: str
     variables: list[str]
+    installs_apex: bool
 
 
 @dataclass
@@ -72,8 +76,11 @@ class Magics:
     commands: dict[str, Command] = field(default_factory=dict)
     #: For each comment that marks a line, the magic that ran that line's Python.
     _prefixes: dict[str, str] = field(default_factory=dict)
+    #: Whether the latest command of the cell installs apex.
+    _is_installing: bool = False
 
     def hide(self, code: str) -> str:
+        self._is_installing = False
         if _is_python(code):
             return code
         opening = _CELL_MAGIC.match(code)
@@ -120,7 +127,8 @@ class Magics:
 
     def _call(self, text: str, variables: list[str]) -> str:
         name = f"{MARK}magic_{len(self.commands)}__"
-        self.commands[name] = Command(text, variables)
+        self._is_installing = _installs_apex(text, self._is_installing)
+        self.commands[name] = Command(text, variables, self._is_installing)
         return f"{name}({', '.join(variables)}" + "\n" * text.count("\n") + ")"
 
     def command(self, line: str) -> str | None:
@@ -145,8 +153,8 @@ class Magics:
             raise ValueError("it would repeat a magic") from error
         if any(MARK in cell for cell in cells):
             raise ValueError("it would change a magic, or part one from its statement")
-        for text, _ in commands.values():
-            if not _only_installs_apex(text):
+        for text, _, installs_apex in commands.values():
+            if not installs_apex:
                 raise ValueError(f"it would delete `{text.strip().splitlines()[0]}`")
         return cells
 
@@ -169,9 +177,19 @@ def is_foreign(code: str) -> bool:
     return bool(opening and re.fullmatch(_FOREIGN_CELLS, opening["name"]))
 
 
-def _only_installs_apex(command: str) -> bool:
-    steps = re.split(r"&&|\|\||[;\n]", command.replace("\\\n", " "))
-    return all("apex" in step.lower() for step in steps)
+def unknown_cell_magic(code: str) -> str | None:
+    opening = _CELL_MAGIC.match(code)
+    is_known = not opening or re.fullmatch(f"{_PYTHON_CELLS}|{_FOREIGN_CELLS}", opening["name"])
+    return f"%%{opening['name']}" if opening and not is_known else None
+
+
+def _installs_apex(command: str, has_begun: bool) -> bool:
+    """Each step names apex, or is one of the usual steps after one that does."""
+    for step in re.split(r"&&|\|\||[;\n]", command.replace("\\\n", " ")):
+        has_begun = "apex" in step.lower() or (has_begun and bool(_INSTALL_STEP.fullmatch(step)))
+        if not has_begun:
+            return False
+    return True
 
 
 class WrittenScript(NamedTuple):

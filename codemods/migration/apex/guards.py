@@ -119,8 +119,8 @@ def _is_command(program: Program, call: ast.Call) -> bool:
 
 
 def _is_about_apex(program: Program, call: ast.Call) -> bool:
-    if (command := program.module(call).source.command(call.lineno)) is not None:
-        return speaks_of_apex(command)
+    if (source := program.module(call).source).command(call.lineno) is not None:
+        return source.installs_apex(call.lineno)
     texts = (n.value for a in arguments(call) for n in parts(a) if isinstance(n, ast.Constant))
     if any(isinstance(text, str) and speaks_of_apex(text) for text in texts):
         return True
