@@ -60,6 +60,9 @@ def _add(program: Program, calls: Sequence[ast.Call], options: Options) -> Patch
     operands.exempt_refused()
     if is_scaled:
         operands.limit_fills()
+        operands.widen(
+            filter(training.casts.is_alive, special_operations.beyond_range(training.casts.half))
+        )
     operands.widen_for_consumers()
     Blocks(training, regions, operands, ()).write_with(make_scalers(training, (), spelling))
     return patch

@@ -27,6 +27,12 @@ def branches(program: Program, node: ast.AST) -> Iterator[tuple[ast.If | ast.IfE
         node = parent
 
 
+def are_exclusive(program: Program, first: ast.AST, second: ast.AST) -> bool:
+    """Whether two nodes stand in opposite arms of one ``if``."""
+    arms = set(branches(program, first))
+    return any((branch, not holds) in arms for branch, holds in branches(program, second))
+
+
 def guards(program: Program, node: ast.AST) -> Iterator[Condition]:
     """What has to hold within its routine for a node to run, early exits included."""
     yield from ((branch.test, holds) for branch, holds in branches(program, node))

@@ -5,7 +5,7 @@ A name stands for the function in ``torch`` or ``torch.nn.functional``, and for 
 
 from __future__ import annotations
 
-HALF_MAX = 65504.0
+HALF_TINY, HALF_MAX = 6.1e-5, 65504.0
 HALF_DTYPES = frozenset({"torch.float16", "torch.half", "numpy.float16", "numpy.half"})
 
 #: Both run these in float16. Outside autocast they refuse a mix of float16 and float32.
@@ -48,6 +48,8 @@ RESHAPES = frozenset(
     mT masked_select narrow permute pin_memory repeat reshape split squeeze t to transpose unbind
     unsqueeze view view_as""".split()
 )
+#: These give values and their indices.
+WITH_INDICES = frozenset("kthvalue max median min sort topk".split())
 #: What these give is no float16 tensor, whatever they are given.
 NEVER_HALF = frozenset(
     """all any argmax argmin argsort bool byte device dim double dtype eq float ge grad gt int

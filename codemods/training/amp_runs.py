@@ -8,7 +8,7 @@ from functools import cache
 
 from codemods.program.binding import passed
 from codemods.program.calls import Calls
-from codemods.program.conditions import Conditions, Facts, branches, combine, conjuncts, guards
+from codemods.program.conditions import Conditions, Facts, are_exclusive, combine, conjuncts, guards
 from codemods.program.constants import declared_options
 from codemods.program.module import Module
 from codemods.program.program import Program
@@ -105,8 +105,7 @@ class AmpRuns:
         program, routine = self.program, self.program.routine(store)
         if routine is not program.routine(last):
             return isinstance(routine, ast.Module) or routine.name == "__init__"
-        arms = set(branches(program, last))
-        is_other_arm = any((b, not holds) in arms for b, holds in branches(program, store))
+        is_other_arm = are_exclusive(program, store, last)
         return not program.loops(last) and (is_other_arm or position(store) < position(last))
 
     def _is_off(self, node: ast.AST) -> bool:

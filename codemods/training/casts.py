@@ -184,7 +184,9 @@ class Casts:
         program = self.program
         inside = set(self.forwards)
         self.uncovered = []
-        for node, use in self.half.uses():
+        # Evaluation that is left in float32 also gets float32 from the models.
+        half = self._from_training() if self.training_only else self.half
+        for node, use in half.uses():
             routine, statement = program.routine(use), program.statement(use)
             if not self.half.needs_autocast(use) or self.runs.is_off(use):
                 continue
@@ -262,10 +264,9 @@ class Casts:
             n for code in self.calls.below(self.marks[statement]) for n in self.calls.body(code)
         )
         reached = {*below, *expressions(statement)} - inside
-        half = self._from_training
+        half = self._from_training()
         return [node for node, use in half.uses() if use in reached and half.needs_autocast(use)]
 
-    @cached_property
     def _from_training(self) -> HalfValues:
         marked = (
             n for s, reasons in self.marks.items() if self.is_in_iteration(s) for n in reasons

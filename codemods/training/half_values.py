@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from codemods.program.syntax import arguments, is_constant, is_load, last_name, receiver
+from codemods.program.syntax import arguments, is_constant, is_load, items, last_name, receiver
 from codemods.program.values import Flow
 from codemods.torch_api import precision
 from codemods.training.models import Callee
@@ -32,8 +32,17 @@ class HalfValues:
         pending = list(sources)
         while pending:
             for node in pending:
-                self.flow.add(node)
+                self.flow.add(node, (0,) if self._has_indices(node) else ())
             pending = [use for _, use in self.uses() if use not in self and self._passes_on(use)]
+
+    def _has_indices(self, node: ast.AST) -> bool:
+        """Whether it is the pair of values and indices that ``max(dim)`` gives, taken apart."""
+        if not (isinstance(node, ast.Call) and self.ops.name(node) in precision.WITH_INDICES):
+            return False
+        parent = self.program.parent(node)
+        targets = parent.targets if isinstance(parent, ast.Assign) else []
+        is_unpacked = any(len(items(target)) == 2 for target in targets)
+        return is_unpacked or (isinstance(parent, ast.Subscript) and is_constant(parent.slice, 1))
 
     def uses(self) -> Iterator[tuple[ast.expr, ast.expr]]:
         """Each such expression that is an operand, with its call or its operator."""

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
+from codemods.program.conditions import are_exclusive
 from codemods.program.origins import Instance
 from codemods.program.program import Routine
 from codemods.program.scopes import Function
-from codemods.program.syntax import arguments, calls_under, is_constant, items, last_name, position
+from codemods.program.syntax import (
+    arguments,
+    calls_under,
+    is_constant,
+    items,
+    last_name,
+    position,
+    same,
+)
 from codemods.program.values import Flow
 from codemods.torch_api import libraries
 from codemods.training.amp_runs import AmpRuns
@@ -66,8 +76,12 @@ def _merge(optimizers: list[Optimizer], linked: list[Optimizer], runs: AmpRuns) 
         first.backwards += other.backwards
         first.handed += other.handed
         first.is_plural |= other.is_plural
-    spellings = {(runs.program.routine(node), ast.unparse(node)) for node in first.given}
-    first.is_plural |= len({routine for routine, _ in spellings}) < len(spellings)
+    program = runs.program
+    first.is_plural |= any(
+        program.routine(a) is program.routine(b)
+        and not (same(a, b) or are_exclusive(program, a, b))
+        for a, b in combinations(first.given, 2)
+    )
     return first
 
 

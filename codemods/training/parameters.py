@@ -70,6 +70,8 @@ def holds_all_of(tensors: ast.expr, optimizer: Optimizer, models: Models) -> boo
     made = [c for given in optimizer.given for c in _constructors(given, calls)]
     lists = [argument(c, "params", 0) if isinstance(c, ast.Call) else None for c in made]
     found: set[Origin] = {o.node if isinstance(o, Item) else o for o in origins.of(tensors)}
+    if isinstance(tensors, ast.Attribute) and len(found) > 1:
+        found.discard(tensors)  # It only stands for the owner's unknown class.
     if all(params and found <= {*origins.of(params), *origins.items(params)} for params in lists):
         return bool(found)
     leaves = (

@@ -5,17 +5,22 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from codemods.program.calls import Calls
+from codemods.program.calls import Calls, Code
 from codemods.program.origins import Instance, Origin
-from codemods.program.program import Program
+from codemods.program.program import Program, closure
 from codemods.program.syntax import argument, last_name, receiver
-from codemods.torch_api import libraries
+from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
+from codemods.training.half_values import HalfValues
 from codemods.training.loop import Backward, Setup
 from codemods.training.models import Models
 from codemods.training.obstacle import Obstacle
 from codemods.training.parameters import holds_all_of, parameters_of
 
+_LINEAR = precision.RESHAPES | frozenset(
+    """_flatten_dense_tensors _unflatten_dense_tensors all_reduce append broadcast cat copy_ len
+    list numel size zip""".split()
+)
 _NO_SCALING = "--dtype bfloat16 needs no loss scale"
 
 
@@ -84,10 +89,10 @@ def check_scaling(training: Training) -> None:
         is_at_hand = program.routine(backward.optimizers[0]) is program.routine(backward.call)
         for conflict, node in () if is_at_hand else plan.conflicts.items():
             raise Obstacle(node, f"{conflict.value}; {_NO_SCALING}")
-    hooks = [n for name in libraries.BACKWARD_HOOKS for n in program.attributes(name)]
-    for node in filter(training.casts.is_alive, hooks):
-        raise Obstacle(node, f"this hook would see scaled gradients; {_NO_SCALING}")
-    for routine in dict.fromkeys([*training.casts.drivers, *training.casts.live]):
+    in_hooks = _check_hooks(training)
+    for routine in (
+        r for r in {**training.casts.drivers, **training.casts.live} if r not in in_hooks
+    ):
         for node in calls.body(routine):
             is_read = last_name(node) == "grad" and effects.reads_value(node)
             if is_read or effects.uses_gradients(node) or _is_other_step(node, training):
@@ -96,6 +101,36 @@ def check_scaling(training: Training) -> None:
                 if not (given and holds_all_of(given, plan.optimizer, training.models)):
                     reason = "this may use gradients that are not the optimizer's, and stay scaled"
                     raise Obstacle(node, f"{reason}; {_NO_SCALING}")
+
+
+def _check_hooks(training: Training) -> list[Code]:
+    """A hook sees scaled gradients, so it may only move and average them. Returns its code."""
+    program, calls = training.program, training.calls
+    found: list[Code] = []
+    for node in (node for name in libraries.BACKWARD_HOOKS for node in program.attributes(name)):
+        call = program.call_of(node)
+        if not (call and training.casts.is_alive(call)):
+            continue
+        hooks = [origin for value in call.args for origin in calls.origins.of(value)]
+        own = [hook for hook in hooks if isinstance(hook, Code)]
+        code = closure(own, calls.callees)
+        given = [parameter for hook in own for parameter in hook.args.args]
+        read = [n for each in code for n in calls.body(each) if last_name(n) == "grad"]
+        gradients = HalfValues(training.ops, [*given, *filter(training.effects.reads_value, read)])
+        is_compared = any(
+            isinstance(program.parent(n), ast.Compare) for n in gradients.flow.holders
+        )
+        is_linear = all(_is_linear(*pair, gradients) for pair in gradients.uses())
+        if len(own) < len(hooks) or is_compared or not is_linear:
+            raise Obstacle(node, f"this hook would see scaled gradients; {_NO_SCALING}")
+        found += code
+    return found
+
+
+def _is_linear(node: ast.expr, use: ast.expr, gradients: HalfValues) -> bool:
+    if isinstance(use, ast.BinOp):
+        return isinstance(use.op, ast.Mult | ast.Div) and use.right not in gradients
+    return last_name(use) in _LINEAR
 
 
 def _is_other_step(node: ast.expr, training: Training) -> bool:

@@ -120,6 +120,14 @@ def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> li
     """The float16 values that go into something that apex gave float32."""
     half, ops = casts.half, casts.ops
     found = [node for node, use in half.uses() if half.needs_float32(node, use, device)]
+    if casts.training_only:  # Only numpy needs it, and only of what training gives.
+        cast = set(nodes)
+        found = [
+            node
+            for node, use in half.uses()
+            if node in found and (ops.name(use) != "cpu" or _goes_to_numpy(use, ops))
+            if use in cast or casts.is_in_iteration(use)
+        ]
     if any(ops.name(node) in precision.FLOAT_UNDER_APEX for node in nodes):
         # What a module is given is mostly the output of another.
         forwards = (f for f in casts.live if f.name == "forward")
@@ -135,6 +143,10 @@ def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> li
         for node in dict.fromkeys([*found, *casts.uncovered])
         if casts.is_alive(node) and not casts.runs.is_off(node)
     ]
+
+
+def _goes_to_numpy(node: ast.expr, ops: Operations) -> bool:
+    return any(last_name(outer) == "numpy" for outer in ops.program.ancestors(node))
 
 
 def oversized_fills(half: HalfValues) -> Iterator[tuple[ast.expr, ast.expr, float]]:
@@ -154,6 +166,18 @@ def oversized_fills(half: HalfValues) -> Iterator[tuple[ast.expr, ast.expr, floa
     for tensor, value in pairs:
         if value and (size := number(program, value)) and abs(size) > precision.HALF_MAX:
             yield tensor, value, size
+
+
+def beyond_range(half: HalfValues) -> Iterator[ast.expr]:
+    """The float16 operands beside a number that float16 cannot hold, as in ``p + 1e-9``."""
+    for node, use in half.uses():
+        other = [operand for operand in half.ops.operands(use) if operand is not node]
+        is_arithmetic = isinstance(use, ast.BinOp) or half.ops.name(use) in ("clamp", "clamp_min")
+        sizes = (number(half.program, operand) for operand in other if is_arithmetic)
+        if any(
+            size and not precision.HALF_TINY <= abs(size) <= precision.HALF_MAX for size in sizes
+        ):
+            yield node
 
 
 def check_backward_code(casts: Casts) -> None:
