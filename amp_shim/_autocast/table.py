@@ -26,6 +26,9 @@ def _each(cast: Cast, names: str) -> dict[str, Cast]:
     return dict.fromkeys(names.split(), cast)
 
 
+_WRITES = """index_put index_add index_copy index_reduce masked_scatter put
+scatter scatter_add scatter_reduce lerp"""
+
 #: Dispatcher ops, on every device type. One entry covers the function, the method and the module.
 OPS = {
     # apex's float16 list. Autocast has most of it, but refuses a float64 operand, and cannot
@@ -68,11 +71,9 @@ OPS = {
     ),
     # apex cast the arguments of an in-place product to the type of its target.
     **_each(Cast.TARGET, "addmm_ addmv_ addr_ addbmm_ baddbmm_"),
-    # These refuse mixed types, which they meet where an op is more precise here than in apex.
-    **_each(
-        Cast.TARGET,
-        "index_put_ index_add_ index_copy_ masked_scatter_ scatter_ scatter_add_ lerp_",
-    ),
+    # These refuse mixed types, which they meet where an op has another dtype here than in apex.
+    **_each(Cast.WIDEST, f"{_WRITES} isclose vdot heaviside"),
+    **{f"{name}_": Cast.TARGET for name in _WRITES.split()},
 }
 
 #: What one device type needs besides.

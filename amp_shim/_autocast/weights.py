@@ -41,8 +41,10 @@ def forget() -> None:
 
 def _can_share(tensor: Tensor) -> bool:
     """Whether this is a matrix of weights, or a view of one, that an ordinary graph may keep."""
+    base = _torch.base(tensor)
+    trained_by_hand = type(base) is Tensor and base.is_leaf and base.requires_grad
     return (
-        type(_torch.base(tensor)) is nn.Parameter
+        (type(base) is nn.Parameter or trained_by_hand)
         and tensor.ndim > 1
         and tensor.layout is torch.strided
         and torch.is_grad_enabled()

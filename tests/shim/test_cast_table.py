@@ -167,6 +167,28 @@ def test_operators_promote(t, name):
     assert function(t(2), t.half(2)).dtype == FLOAT
 
 
+WRITES = {
+    "index_put": lambda index, values: ([index], values),
+    "index_add": lambda index, values: (0, index, values),
+    "index_copy": lambda index, values: (0, index, values),
+    "masked_scatter": lambda index, values: (index > 0, values),
+    "put": lambda index, values: (index, values),
+    "scatter": lambda index, values: (0, index, values),
+    "scatter_add": lambda index, values: (0, index, values),
+    "scatter_reduce": lambda index, values: (0, index, values, "sum"),
+    "lerp": lambda index, values: (values, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_result_that_is_wider_than_in_apex_can_be_written_to_a_half_tensor(t, name):
+    """A mixture of experts scatters ``logits.softmax(0)``, which apex left in float16."""
+    logits = t.half(2)
+    arguments = WRITES[name](t.labels(2), logits.softmax(0))
+    assert getattr(logits, name)(*arguments).dtype == FLOAT
+    assert getattr(logits, f"{name}_")(*arguments) is logits
+
+
 NOT_CAST_BY_APEX = {
     "einsum": lambda t: torch.einsum("ij,jk->ik", t(2, 2), t(2, 2)),
     "einsum of mixed types": lambda t: torch.einsum("ij,jk->ik", t.half(2, 2), t(2, 2)),

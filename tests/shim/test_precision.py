@@ -115,11 +115,13 @@ def test_wrapped_functions_can_still_be_scripted_traced_compiled_and_pickled():
         lambda cell, state: F.linear(state, cell.weight_hh),
         lambda cell, state: state @ cell.weight_hh.t(),
         lambda cell, state: cell(state, state),
+        lambda cell, state: state @ cell.plain,
     ],
-    ids=["linear", "transposed", "cell"],
+    ids=["linear", "transposed", "cell", "plain tensor"],
 )
 def test_a_weight_used_many_times_is_kept_in_float16_once(use):
     cell = amp.initialize(nn.RNNCell(128, 128), verbosity=0)
+    cell.plain = torch.zeros(128, 128, requires_grad=True)
     state, saved = torch.ones(1, 128), {}
 
     def keep(tensor):
