@@ -103,9 +103,8 @@ def _fix(result: Plan, options: Options) -> Fix:
 def _reasons(result: Plan, options: Options) -> Iterator[Finding]:
     program = result.group.program
     for item, obstacle in result.to_shim.items():
-        message = f"{_listed(item.parts or [item.dotted])} needs amp-shim at run time"
-        if obstacle:
-            message += f": {obstacle}"
+        why = obstacle or f"it has {_listed(item.parts or [item.dotted])}"
+        message = f"the project needs amp-shim at run time: {why}"
         if not options.supports(2, 4):
             message += "; amp-shim needs torch 2.4, which is newer than the target"
         node = obstacle.node if obstacle else item.statement

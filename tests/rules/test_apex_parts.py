@@ -11,6 +11,7 @@ CODES = ("APEX004", "APEX005")
 ADAM = "o = apex.optimizers.FusedAdam(p"
 DDP = "m = apex.parallel.DistributedDataParallel(net, delay_allreduce=True)\n"
 STEP = "m(x).sum().backward()\n"
+SCORER = "class Scorer:\n    def __call__(self, model):\n        return model(x)\n"
 CONVERT = "net = apex.parallel.convert_syncbn_model(net)\n"
 NORM = "apex.normalization.FusedLayerNorm"
 
@@ -36,11 +37,12 @@ NOT_TORCH = [
     (f"torch.nn.LayerNorm(3)\nisinstance(layer, {NORM})", "would also match"),
     (f"{NORM}(3)\ntype(layer).__name__ == 'LayerNorm'", "name of the layer's class"),
     (f"import transformers\n{NORM}(3)\ntransformers.Trainer(net)", "this library"),
+    ("apex.contrib.optimizers.FusedAdam(p)", "nothing that does the same"),
     (f"{NORM}(3, 1e-5, True, False)", "not all named"),
     ("apex.normalization.FusedRMSNorm(3)", "nothing that does the same"),
     ("layer = apex.parallel.SyncBatchNorm\nlayer(3, fuse_relu=True)", "this `fuse_relu`"),
     (f"torch.optim.SGD(net.parameters())\n{CONVERT}", "misses apex's new layers"),
-    (f"import timm\ntimm.prepare(net)\n{CONVERT}", "misses apex's new layers"),
+    (f"import timm\nnet = Net()\ntimm.prepare(net)\n{CONVERT}", "may keep or freeze"),
     (f"def freeze():\n    net.bn.weight.requires_grad = False\nfreeze()\n{CONVERT}", "freezing"),
     (f"def convert(net):\n    {CONVERT}net.bn.eval()\nconvert(net)", "freezing"),
     (DDP, "no training pass"),
@@ -49,6 +51,7 @@ NOT_TORCH = [
     (f"net = make()\n{DDP}(m(x) + net(x)).sum().backward()", "past the wrapper"),
     (f"{DDP}(m(x, 'a') + m(x, 'b')).sum().backward()", "several forward passes"),
     (f"{DDP}for _ in steps:\n    x = m(x)\nx.backward()", "several forward passes"),
+    (f"{DDP}{SCORER}(m(x) + Scorer()(m)).backward()", "several forward passes"),
     (f"{DDP}m(x).backward(retain_graph=True)", "only one backward pass"),
     (f"{DDP}{STEP}m.disable_allreduce()", "no `disable_allreduce`"),
     (f"{DDP}{STEP}torch.utils.checkpoint.checkpoint(f, x)", "checkpointing"),
@@ -66,6 +69,7 @@ TORCH = [
     f"{CONVERT}net.bn.eval()\ntorch.optim.SGD(net.parameters())",
     f"if test:\n    net.eval()\nelse:\n    {CONVERT}",
     f"{DDP}{STEP}with torch.no_grad():\n    y = m.module.decode(m(x))\nm.module.state_dict()",
+    f"{DDP}{SCORER}{STEP}with torch.no_grad():\n    y = Scorer()(m.module)",
     f"{DDP}for x in data:\n    y = m(x)\n    if y.isnan():\n        continue\n    y.backward()",
 ]
 

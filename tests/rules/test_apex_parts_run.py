@@ -82,7 +82,13 @@ def public_modules(name):
 
 
 def test_the_catalogue_lists_what_the_shim_exports():
-    packages = ["apex.fp16_utils", "apex.normalization", "apex.optimizers", "apex.parallel"]
+    packages = [
+        "apex.contrib.optimizers",
+        "apex.fp16_utils",
+        "apex.normalization",
+        "apex.optimizers",
+        "apex.parallel",
+    ]
     modules = {name: shim_module(name) for top in packages for name in public_modules(top)}
     exported = {
         name: {n for n in module.__all__ if not inspect.ismodule(getattr(module, n))}

@@ -39,9 +39,8 @@ def _update_guard(file: AmpFile, guard: guards.Guard, patch: Patch) -> None:
     program = patch.program
     if not any(within(import_path(file.module, alias), "apex") for alias in guard.imports):
         return
-    is_shared = any(alias not in file.imports for alias in guard.imports)
-    unimport.note_flags(guard, is_shared, patch)
-    if is_shared:
+    unimport.note_flags(guard, file, patch)
+    if any(alias not in file.imports for alias in guard.imports):
         return
     if call := guards.other_work(program, guard.fallback):
         patch.note(call, "this ran where apex was missing, and now only where amp-shim is missing")

@@ -7,6 +7,7 @@ import ast
 from codemods.edits import Insert
 from codemods.migration.apex import folding, guards, probes
 from codemods.migration.apex.guards import Guard
+from codemods.migration.apex.parts import catalogue
 from codemods.migration.apex.uses import AmpFile
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
@@ -70,7 +71,7 @@ def remove_imports(file: AmpFile, answers: dict[ast.expr, bool], patch: Patch) -
         if is_removed:
             guards.remove(guard, patch)
         if guard not in kept:
-            note_flags(guard, any(alias not in file.imports for alias in guard.imports), patch)
+            note_flags(guard, file, patch)
     folding.fold(answers, patch)
 
 
@@ -95,14 +96,20 @@ def keep_package(file: AmpFile, patch: Patch) -> None:
         patch.remove(alias)
 
 
-def note_flags(guard: Guard, is_shared: bool, patch: Patch) -> None:
+def note_flags(guard: Guard, file: AmpFile, patch: Patch) -> None:
     """Tell the user if the flag of a guard chose between mixed precision and float32."""
     program = patch.program
+    others = [program.qualified(alias) for alias in guard.imports if alias not in file.imports]
+    if others and all(map(catalogue.is_provided, others)):
+        return  # APEX004 replaces those, and says what becomes of the guard.
     for flag in guards.flags_of(program, guard)[:1]:
         if all(probes.only_stops(program, read) for read in program.references(flag)):
             continue
-        if is_shared:
-            message = f"`{flag.id}` no longer depends on apex's amp, only on the other imports"
+        if others:
+            message = (
+                f"`{flag.id}` now depends on the other imports of this `try` alone; check that no "
+                "test of it that is left switches mixed precision off"
+            )
         else:
             message = (
                 f"what `{flag.id}` guarded now also runs, in mixed precision, on machines that "

@@ -14,6 +14,9 @@ _FP16_HELPERS = (
 )
 _SYNC_BN = "SyncBatchNorm convert_syncbn_model create_syncbn_process_group"
 _NAMES = {
+    "contrib.optimizers": "FP16_Optimizer FusedAdam",
+    "contrib.optimizers.fp16_optimizer": "FP16_Optimizer",
+    "contrib.optimizers.fused_adam": "FusedAdam",
     "fp16_utils": f"DynamicLossScaler FP16_Optimizer LossScaler {_FP16_HELPERS}",
     "fp16_utils.fp16_optimizer": "FP16_Optimizer",
     "fp16_utils.fp16util": _FP16_HELPERS,

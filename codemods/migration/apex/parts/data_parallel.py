@@ -23,10 +23,12 @@ from codemods.program.program import Program, Routine
 from codemods.program.syntax import (
     Loop,
     argument,
+    calls_under,
     flatten,
     is_constant,
     is_pure,
     last_name,
+    position,
     receiver,
 )
 from codemods.program.values import Flow
@@ -111,6 +113,7 @@ def _check_passes(wrapping: ast.Call, calls: Calls) -> None:
         if retains and not is_constant(retains, False, None):
             raise Obstacle(call, "torch's wrapper averages only one backward pass of a graph")
     walk = _Passes(calls, wrapper, forwards, bypasses, backwards)
+    walk.run(wrapping)
     if not walk.reached:
         raise Obstacle(wrapping, "no training pass through this wrapper was found")
     if len(walk.reached) > 1 and not backwards:
@@ -164,21 +167,38 @@ class _Passes(ProgramWalk[int]):
         bypasses: Collection[ast.Call],
         backwards: Collection[ast.Call],
     ) -> None:
-        super().__init__(calls, calls.above([*forwards, *bypasses, *backwards]))
+        events = {*forwards, *bypasses, *backwards}
+        super().__init__(calls, calls.above(sorted(events, key=position)))
         self._wrapper, self._forwards, self._bypasses = wrapper, forwards, bypasses
+        self._is_event = events.__contains__
         self.reached: set[ast.expr] = set()
-        scripts = [routine for routine in self.routines if isinstance(routine, ast.Module)]
-        for routine in (*scripts, *self.callbacks()):
-            self.call(routine, self._NONE)
+        #: The calls that were passed over because they run without gradients.
+        self._skipped: list[ast.expr] = []
+
+    def run(self, wrapping: ast.Call) -> None:
+        self.routines = list(dict.fromkeys([*self.calls.above([wrapping]), *self.routines]))
+        for routine in self.routines:
+            if isinstance(routine, ast.Module):
+                self.call(routine, self._NONE)
+        for routine in self.callbacks():
+            if getattr(routine, "name", "") not in ("__call__", "forward"):
+                self.call(routine, self._NONE)
+        evaluating = self.calls.below(self._skipped)
+        for routine in self.callbacks():
+            if routine not in evaluating:
+                self.call(routine, self._NONE)
 
     def call(self, routine: Routine, states: States[int]) -> States[int] | None:
-        modes = map(last_name, getattr(routine, "decorator_list", []))
-        return states if any(mode in NO_GRAD for mode in modes) else super().call(routine, states)
+        if any(last_name(mode) in NO_GRAD for mode in getattr(routine, "decorator_list", [])):
+            self._skipped += calls_under(routine.body)
+            return states
+        return super().call(routine, states)
 
     def statement(self, statement: ast.stmt, before: States[int]) -> States[int] | None:
-        modes = (last_name(item.context_expr) for item in getattr(statement, "items", []))
-        is_skipped = any(mode in NO_GRAD for mode in modes)
-        return before if is_skipped else super().statement(statement, before)
+        if any(last_name(item.context_expr) in NO_GRAD for item in getattr(statement, "items", [])):
+            self._skipped += calls_under([statement])
+            return before
+        return super().statement(statement, before)
 
     def next_iteration(self, loop: Loop, state: States[int]) -> States[int]:
         """A training loop that skips a batch drops its graph."""
@@ -186,7 +206,10 @@ class _Passes(ProgramWalk[int]):
         return self._NONE if trains else state
 
     def entered(self, node: ast.expr) -> list[Routine]:
-        return [] if node in self._forwards or node in self._bypasses else super().entered(node)
+        if not isinstance(node, ast.Call) or node in self._forwards or node in self._bypasses:
+            return []
+        leads_on = not _is_backward(node) and self.calls.find(node, self._is_event)
+        return [*self.calls.targets(node)] if leads_on else []
 
     def expression(self, node: ast.expr, states: States[int]) -> States[int]:
         if node in self._bypasses:

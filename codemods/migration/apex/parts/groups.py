@@ -56,7 +56,7 @@ class Group(NamedTuple):
     @property
     def has_fallback(self) -> bool:
         """Whether the code has its own answer to a missing apex, for everything that it uses."""
-        used = [item for item in self.imports if item.uses]
+        used = [item for item in self.imports if item.uses or self._is_rebound(item)]
         return bool(used) and all(self._falls_back(item) for item in used)
 
     @property
@@ -71,8 +71,11 @@ class Group(NamedTuple):
         module, guard = self.module, guard_of(self.program, item.alias)
         if guard is None or guard not in self.soft_guards:
             return False
-        if all(module.contains(guard.node, use.node) for use in item.uses):
-            return True
+        is_inside = all(module.contains(guard.node, use.node) for use in item.uses)
+        return is_inside or self._is_rebound(item)
+
+    def _is_rebound(self, item: Import) -> bool:
+        module = self.module
         rivals = module.bindings(bound_name(item.alias) or "", item.alias)
         return any(
             node not in self.aliases and not _is_placeholder(module, node) for node in rivals

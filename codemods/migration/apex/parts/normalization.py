@@ -27,7 +27,6 @@ from codemods.program.syntax import (
     last_name,
     parts,
     position,
-    same,
 )
 from codemods.program.values import Flow
 from codemods.torch_api import libraries
@@ -83,11 +82,11 @@ def conversion(use: Use, calls: Calls, options: Options) -> Replacement:
             raise Obstacle(other.node, "code here can tell apex's layers from torch's")
     model = argument(call, "module", 0) or call
 
-    def makes_optimizer(node: ast.expr) -> bool:
-        return isinstance(node, ast.Call) and _may_make_optimizer(node, model, calls)
-
-    if found := _earlier(call, makes_optimizer, calls):
+    if found := _earlier(call, lambda node: _makes_optimizer(node, calls), calls):
         reason = "an optimizer made here misses apex's new layers, and would train torch's"
+        raise Obstacle(found, reason, "convert the model first")
+    if found := _earlier(call, lambda node: _hands_over(node, model, calls), calls):
+        reason = "this library may keep or freeze parameters that apex's conversion replaces"
         raise Obstacle(found, reason, "convert the model first")
     if found := _earlier(call, lambda node: _freezes(program, node), calls):
         reason = "apex's conversion undoes this freezing of batch norm layers, and torch's does not"
@@ -166,22 +165,32 @@ def _check_class_names(program: Program, name: str) -> None:
                     raise Obstacle(text, "this may be compared with the name of the layer's class")
 
 
-def _may_make_optimizer(call: ast.Call, model: ast.expr, calls: Calls) -> bool:
+def _makes_optimizer(call: ast.expr, calls: Calls) -> bool:
+    if not isinstance(call, ast.Call):
+        return False
     program = calls.program
     classes = (c for c in program.definitions(call.func) if isinstance(c, ast.ClassDef))
     names = [name for name in calls.outside(call) if isinstance(name, str)]
     names += (base for cls in classes for base in program.library_bases(cls))
-    if any("optim" in name.lower() for name in names):
-        return True
-    given = [node for value in arguments(call) for node in parts(value)]
-    if last_name(call) == "getattr":
-        return any("optim" in program.qualified(node) for node in given)
-    is_unknown = any(
-        not (isinstance(callee, str) and libraries.is_known(callee))
+    names += map(program.qualified, call.args[:1] if last_name(call) == "getattr" else ())
+    return any("optim" in name.lower() for name in names)
+
+
+def _hands_over(call: ast.expr, model: ast.expr, calls: Calls) -> bool:
+    """Whether it gives a model or parameters to code that we cannot read."""
+    if not isinstance(call, ast.Call):
+        return False
+    unknown = [
+        callee
         for callee in calls.outside(call)
-    )
-    return is_unknown and any(
-        last_name(node) in libraries.PARAMETER_METHODS or (bool(names) and same(node, model))
+        if not isinstance(callee, str)
+        or not (libraries.is_known(callee) or callee.startswith("timm.models."))
+    ]
+    given = [node for value in arguments(call) for node in parts(value)] if unknown else []
+    is_library = any(isinstance(callee, str) for callee in unknown)
+    return any(
+        last_name(node) in libraries.PARAMETER_METHODS
+        or (is_library and not set(calls.origins.of(node)).isdisjoint(calls.origins.of(model)))
         for node in given
     )
 

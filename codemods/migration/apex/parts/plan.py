@@ -17,7 +17,7 @@ from codemods.migration.apex.parts.uses import Import, Use, apex_imports, is_amp
 from codemods.program import conditions
 from codemods.program.exports import is_used_outside
 from codemods.program.program import Program, closure
-from codemods.program.syntax import is_load
+from codemods.program.syntax import argument, is_load
 from codemods.training.obstacle import Obstacle
 
 _KERNELS = ("_dummy_overflow_buf", "multi_tensor_adam", "multi_tensor_lamb", "multi_tensor_sgd")
@@ -116,7 +116,7 @@ def _replacements(group: Group, item: Import, options: Options) -> dict[Use, Rep
     """Raises Obstacle unless torch has something for every use."""
     program, module = group.program, group.module
     if not item.uses and item.dotted.rpartition(".")[2] not in normalization.CLASSES:
-        raise Obstacle(item.alias, "other code may take it from this file")
+        raise Obstacle(item.alias, f"other code may take {item.dotted} from here")
     found = {use: replacement(use, program, options) for use in item.uses}
     for use in found:
         for node in module.bindings(use.root.id, use.root):
@@ -126,7 +126,7 @@ def _replacements(group: Group, item: Import, options: Options) -> dict[Use, Rep
                 raise Obstacle(node, f"`{use.root.id}` is sometimes apex's and sometimes not")
     for guard in group.soft_guards:
         if guards.is_needed(program, guard, group.aliases):
-            raise Obstacle(guard.node, "this guard is about more than apex")
+            raise Obstacle(guard.node, f"the guard of {item.dotted} catches more than its import")
     if is_shared(group, item):
         _check_other_files(group, item, options)
     return found
@@ -136,7 +136,7 @@ def _check_other_files(group: Group, item: Import, options: Options) -> None:
     """They keep their calls as they are, so torch's class must take the same arguments."""
     name = item.dotted.rpartition(".")[2]
     if name not in normalization.CLASSES or not (uses := uses_in(group.program, name)):
-        raise Obstacle(item.alias, "other code may take it from this file")
+        raise Obstacle(item.alias, f"other code may take {item.dotted} from here")
     for use in uses:
         if replacement(use, group.program, options).dropped:
             raise Obstacle(use.node, "this call has an option of apex's, and another file's import")
@@ -166,7 +166,7 @@ def _partner(group: Group, wanted: list[Import], options: Options) -> Plan:
     for item in wanted:
         goes = item in result.to_torch or item in result.unused
         if is_fixed or not goes or _obstacle(result, options):
-            reason = "code tests for this class, and this import of it cannot go to torch"
+            reason = f"code tests for {item.dotted}, and this import of it cannot go to torch"
             raise result.to_shim.get(item) or Obstacle(item.alias, reason)
     return result
 
@@ -200,12 +200,12 @@ def _obstacle(result: Plan, options: Options) -> str:
 
 
 def _needs_kernels(group: Group) -> bool:
-    """Subclasses call the kernels, and contrib's FP16_Optimizer passes them extra arguments."""
+    """Subclasses call the kernels, and wrappers of the early FusedAdam pass it gradients."""
     if not any("optimizers" in part for item in group.imports for part in item.parts):
         return False
-    imports = apex_imports(group.program, group.module)
-    wraps = any("FP16_Optimizer" in gap for item in imports for gap in item.gaps)
-    return wraps or any(map(group.module.named, _KERNELS))
+    steps = filter(None, map(group.module.call_of, group.module.named("step")))
+    passes_gradients = any(argument(step, "grads") or argument(step, "scale") for step in steps)
+    return passes_gradients or any(map(group.module.named, _KERNELS))
 
 
 def _is_taken(group: Group) -> bool:

@@ -44,7 +44,14 @@ _FINDERS: dict[str, Callable[[Use, Calls, Options], Replacement]] = {
 
 
 def replacement(use: Use, program: Program, options: Options) -> Replacement:
-    """Raises Obstacle."""
+    """Raises Obstacle, with a reason that names the part."""
+    try:
+        return _find(use, program, options)
+    except Obstacle as obstacle:
+        raise Obstacle(obstacle.node, f"for {use.name or use.dotted}, {obstacle}") from None
+
+
+def _find(use: Use, program: Program, options: Options) -> Replacement:
     is_current = use.dotted.endswith(f".{use.name}") and ".contrib." not in use.dotted
     if use.name not in _FINDERS or not is_current:
         raise Obstacle(use.node, "torch has nothing that does the same")

@@ -49,8 +49,9 @@ def _update_guard(plan: Plan, guard: guards.Guard, patch: Patch) -> None:
     elif not is_needed:
         guards.remove(guard, patch)
     if guard in group.soft_guards and (on_shim or plan.to_torch or group.flags):
-        where = "wherever amp-shim is installed" if on_shim else "everywhere"
-        patch.note(guard.node, f"the code now takes the path that it took with apex, {where}")
+        where = " wherever amp-shim is installed" if on_shim else ""
+        message = f"the code now takes the path for an installed apex{where}, not the one without"
+        patch.note(guard.node, message)
 
 
 def _torch_import(plan: Plan, item: Import) -> str:
