@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import tokenize
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -25,6 +27,19 @@ class _Brackets:
     inner: list[_Brackets] = field(default_factory=list)
 
 
+@dataclass
+class _Layout:
+    """Where one line can break."""
+
+    #: The outermost pairs that open and close on it.
+    brackets: list[_Brackets] = field(default_factory=list)
+    #: The columns after the commas of a list that began on an earlier line.
+    commas: list[int] = field(default_factory=list)
+    #: A comment such as ``noqa`` is about its own line, and a string is data.
+    stays_whole: bool = False
+    is_continuation: bool = False
+
+
 def fold(old: Source, new: Source, limit: int, step: str) -> str:
     """A line that was too long before stays as its author left it. ``step`` is one indent."""
     lines = list(new.lines)
@@ -34,16 +49,13 @@ def fold(old: Source, new: Source, limit: int, step: str) -> str:
     ]
     if not long or (meaning := shape(new.text)) is None:
         return new.text
-    origins, brackets = LineMap(new, old), _outer_brackets(lines)
+    origins, layouts = LineMap(new, old), _layouts(lines)
     for number in long:
         line, origin = lines[number - 1], old.lines[origins.line(number) - 1]
         if len(origin.rstrip()) > limit and origin.split()[:1] == line.split()[:1]:
             continue
         if not new.command(number):
-            text = line.rstrip("\r\n")
-            indent = text[: len(text) - len(text.lstrip())]
-            folder = _Folder(text, limit, step)
-            pieces = folder.pieces(len(indent), len(text), indent, brackets[number])
+            pieces = _Folder(line.rstrip("\r\n"), limit, step).all(layouts[number])
             lines[number - 1] = (line_end(line) or "\n").join(pieces) + line_end(line)
     return "".join(lines) if shape("".join(lines)) == meaning else new.text
 
@@ -53,6 +65,25 @@ class _Folder:
     line: str
     limit: int
     step: str
+
+    def all(self, layout: _Layout) -> list[str]:
+        line = self.line
+        indent = line[: len(line) - len(line.lstrip())]
+        if layout.stays_whole:
+            return [line]
+        if not layout.is_continuation and (cut := _start_of_operation(line)):
+            value = indent + self.step + line[cut:]
+            if len(value) <= self.limit:
+                return [f"{line[:cut]}(", value, f"{indent})"]
+        cuts = [len(indent)]
+        for cut, following in pairwise([*layout.commas, len(line)]):
+            if (
+                line[cut:].strip(" )]}:")
+                and len(indent + line[cuts[-1] : following].strip()) > self.limit
+            ):
+                cuts.append(cut)
+        spans = pairwise([*cuts, len(line)])
+        return [piece for span in spans for piece in self.pieces(*span, indent, layout.brackets)]
 
     def pieces(
         self, start: int, stop: int, indent: str, brackets: Sequence[_Brackets]
@@ -76,17 +107,30 @@ class _Folder:
         yield indent + self.line[pair.stop : stop].strip()
 
 
-def _outer_brackets(lines: Sequence[str]) -> dict[int, list[_Brackets]]:
-    """For each line, the outermost pairs that open and close on it."""
-    found: dict[int, list[_Brackets]] = defaultdict(list)
+def _start_of_operation(line: str) -> int | None:
+    """The column of the value that a line assigns or returns, if operators join its parts."""
+    code = line.lstrip()
+    with suppress(SyntaxError):
+        match ast.parse(code).body:
+            case [ast.Assign(value=value) | ast.Return(value=value)]:
+                is_operation = isinstance(value, ast.IfExp | ast.BoolOp | ast.BinOp | ast.Compare)
+                if value and is_operation and value.end_col_offset == len(code):
+                    return len(line) - len(code) + value.col_offset
+    return None
+
+
+def _layouts(lines: Sequence[str]) -> dict[int, _Layout]:
+    found: dict[int, _Layout] = defaultdict(_Layout)
     stack: list[tuple[int, _Brackets]] = []
-    commented, in_strings = set(), 0
+    in_strings = 0
     plain = (line.rstrip("\r\n") + "\n" for line in lines)
     for token in tokenize.generate_tokens(plain.__next__):
         (number, column), kind = token.start, tokenize.tok_name[token.type]
         in_strings += kind.endswith("STRING_START") - kind.endswith("STRING_END")
         if kind == "COMMENT" or (kind == "STRING" and token.end[0] > number):
-            commented |= {number, token.end[0]}
+            found[number].stays_whole = found[token.end[0]].stays_whole = True
+        if kind == "NL" and stack:
+            found[number + 1].is_continuation = True
         if token.string in ("for", "lambda") and stack:
             stack[-1][1].is_list = False
         if in_strings or kind != "OP":
@@ -94,15 +138,15 @@ def _outer_brackets(lines: Sequence[str]) -> dict[int, list[_Brackets]]:
         if token.string in "([{":
             stack.append((number, _Brackets(column + 1)))
         elif token.string == "," and stack:
-            stack[-1][1].commas.append(column + 1)
+            opened, pair = stack[-1]
+            (pair if opened == number else found[number]).commas.append(column + 1)
         elif token.string in ")]}":
             opened, pair = stack.pop()
             pair.stop = column
             if opened != number:
-                found[opened] += pair.inner
+                found[opened].brackets += pair.inner
             elif stack and stack[-1][0] == number:
                 stack[-1][1].inner.append(pair)
             else:
-                found[number].append(pair)
-    # A comment such as `noqa` is about its own line, so that line stays whole.
-    return defaultdict(list, {n: pairs for n, pairs in found.items() if n not in commented})
+                found[number].brackets.append(pair)
+    return found

@@ -22,6 +22,8 @@ def folded(new, old="pass\n", limit=24):
             "with cast('cuda', dtype=half, on=flag):\r\n  x\r\n",
             "with cast(\r\n    'cuda',\r\n    dtype=half,\r\n    on=flag,\r\n):\r\n  x\r\n",
         ),
+        ("f(x,\n  first, second, s=S(1, 2))\n", "f(x,\n  first, second,\n  s=S(1, 2))\n"),
+        ("value = f(a) if a else other\n", "value = (\n    f(a) if a else other\n)\n"),
         ("s.scale(first + second).back()\n", "s.scale(\n    first + second\n).back()\n"),
         ("f(x,\n  inner(first, second, a))\n", "f(x,\n  inner(\n      first, second, a\n  ))\n"),
     ],
