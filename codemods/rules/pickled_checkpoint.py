@@ -24,13 +24,12 @@ from collections.abc import Iterator
 from codemods.findings import Finding, Message, Options
 from codemods.program.binding import has_splat
 from codemods.program.calls import Calls
-from codemods.program.conditions import Conditions
 from codemods.program.module import Module
-from codemods.program.origins import Added, Instance, Origin
 from codemods.program.program import Program
-from codemods.program.syntax import argument, is_load, last_name
+from codemods.program.reaching import reaching
+from codemods.program.syntax import argument, is_load, last_name, parts, receiver
 from codemods.program.versions import is_guarded
-from codemods.torch_api import removed
+from codemods.torch_api import objects, removed
 
 CODE = "TORCH004"
 TRIGGERS = ("torch",)
@@ -71,7 +70,7 @@ def _content(program: Program, load: ast.Call) -> Message | None:
     saves = [save for file in {module, *files} for save in _calls(program, file, "save")]
     found = []
     for save in sorted(saves, key=lambda save: program.module(save).place(save)):
-        saved = _entries(program, argument(save, "obj", 0))
+        saved = _entries(program, argument(save, "obj", 0) or save)
         if (len(keys) > 1 and len(keys & saved.keys()) > len(keys) / 2) or _same_file(
             program, load, save
         ):
@@ -96,14 +95,15 @@ def _same_file(program: Program, load: ast.Call, save: ast.Call) -> bool:
     read, written = argument(load, "f", 0), argument(save, "f", 1)
     if not (read and written and ast.dump(read) == ast.dump(written)):
         return False
-    conditions = program.cached(Conditions)
-    return conditions.key(read) == conditions.key(written)
+    pairs = zip(parts(read), parts(written), strict=True)
+    return all(program.definitions(left) == program.definitions(right) for left, right in pairs)
 
 
-def _entries(program: Program, saved: ast.expr | None) -> dict[object, ast.AST]:
+def _entries(program: Program, saved: ast.expr) -> dict[object, ast.expr]:
     """The values of a saved dict by their keys. Anything else is under None."""
-    found: dict[object, ast.AST] = {}
-    for source in program.cached(Calls).sources(saved) if saved else ():
+    found: dict[object, ast.expr] = {}
+    stores = reaching(program, saved) if isinstance(saved, ast.Name) else []
+    for source in [program.assigned(store) or saved for store in stores] or [saved]:
         if isinstance(source, ast.Dict):
             pairs = zip(source.keys, source.values, strict=True)
             found |= {key.value: value for key, value in pairs if isinstance(key, ast.Constant)}
@@ -114,19 +114,27 @@ def _entries(program: Program, saved: ast.expr | None) -> dict[object, ast.AST]:
     return found
 
 
-def _class(program: Program, value: ast.AST) -> str | None:
+def _class(program: Program, value: ast.expr) -> str | None:
     """The class of a value, if the safe loader surely refuses it."""
-    if last_name(value) == "state_dict":
-        return None
-    origins = program.cached(Calls).origins.of(value)
-    known = (o for o in origins if not isinstance(o, ast.Constant | ast.arg | Added))
-    kinds = [_refused(program, origin) for origin in known]
+    calls = program.cached(Calls)
+    ends = [value] if isinstance(value, ast.Call) else calls.sources(value)
+    kinds = [_refused(program, end) for end in ends if not isinstance(end, ast.Constant | ast.arg)]
     return kinds[0] if kinds and all(kinds) else None
 
 
-def _refused(program: Program, origin: Origin) -> str | None:
+def _refused(program: Program, origin: ast.AST, depth: int = 3) -> str | None:
     if not isinstance(origin, ast.Call):
-        return origin.cls.name if isinstance(origin, Instance) else None
+        return None
+    if last_name(origin) in objects.FLUENT_METHODS and (owner := receiver(origin)):
+        return _refused(program, owner, depth)
+    match program.definitions(origin.func):
+        case [ast.ClassDef(name)]:
+            return name
+        case [ast.FunctionDef(body=[*_, ast.Return(ast.expr() as result)])] if depth:
+            stores = reaching(program, result) if isinstance(result, ast.Name) else []
+            values = [program.assigned(store) or store for store in stores] or [result]
+            kinds = [_refused(program, value, depth - 1) for value in values]
+            return kinds[0] if all(kinds) else None
     name = program.qualified(origin.func)
     if last_name(origin) == "parse_args" or name == "argparse.Namespace":
         return "argparse.Namespace"

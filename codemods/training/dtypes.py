@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
 from codemods.program import binding
-from codemods.program.calls import Calls
 from codemods.program.conditions import guards
 from codemods.program.program import Program, methods
 from codemods.program.reaching import reaching
@@ -114,13 +113,7 @@ class Dtypes:
             case ast.Constant(int() | float()):
                 return Dtype(Kind.NUMBER)
             case ast.arg():
-                function = program.routine(node)
-                calls = program.cached(Calls)
-                if not isinstance(function, Function) or function.name in ("forward", "__init__"):
-                    return None
-                return self._agreed(
-                    binding.passed(program, node, c) for c in calls.callers(function)
-                )
+                return self._agreed(self._passed(node))
             case ast.Name() | ast.Attribute() if is_store(node):
                 parent = program.parent(node)
                 if isinstance(parent, ast.AugAssign) and isinstance(node, ast.Name):
@@ -145,6 +138,16 @@ class Dtypes:
             case ast.Call():
                 return self._result(node)
         return None
+
+    def _passed(self, parameter: ast.arg) -> Iterator[ast.expr | None]:
+        """What the calls in its own file give it."""
+        program, module = self.program, self.program.module(parameter)
+        function = module.scope(parameter).node
+        if isinstance(function, Function) and function.name not in ("forward", "__init__"):
+            for call in filter(None, map(module.call_of, module.named(function.name))):
+                cls = program.instance_of(receiver(call))
+                if function in (cls.body if cls else program.definitions(call.func)):
+                    yield binding.passed(program, parameter, call)
 
     def _arithmetic(self, node: ast.BinOp) -> Dtype | None:
         if isinstance(node.op, ast.MatMult):

@@ -12,15 +12,18 @@ from codemods.program.syntax import is_constant, is_store, items
 
 def switched_on(program: Program, module: Module) -> set[str]:
     """The classes of ``torch.nn`` (``Module`` for all) and the attributes that get the flag."""
-    if not any(program.project.containing(".inplace")):
-        return set()
-    found: set[str] = set()
-    for flag in filter(is_store, program.attributes("inplace")):
-        if is_constant(program.assigned(flag), False):
-            return set()
-        if is_constant(program.assigned(flag), True) and _runs_on(program, flag, module):
-            found.update(_layers(program, flag.value))
-    return found
+    project = program.project
+    files = filter(None, map(project.try_module, project.containing(".inplace")))
+    flags = [n for file in files for n in file.named("inplace") if is_store(n) and program.add(file)]
+    found = {
+        layer
+        for flag in flags
+        if isinstance(flag, ast.Attribute) and is_constant(program.assigned(flag), True)
+        for layer in _layers(program, flag.value)
+        if program.module(flag).path in program.paths and _runs_on(program, flag, module)
+    }
+    off = (flag for flag in flags if found and is_constant(program.assigned(flag), False))
+    return set() if any(program.module(flag).path in program.paths for flag in off) else found
 
 
 def _runs_on(program: Program, flag: ast.AST, module: Module) -> bool:
