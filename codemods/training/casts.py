@@ -38,6 +38,10 @@ def is_backward(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and last_name(node) == "backward"
 
 
+def _switches_to_eval(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and last_name(node) == "eval" and not node.args
+
+
 class Casts:
     """Where mixed precision is being added, evaluation stays in float32."""
 
@@ -155,7 +159,7 @@ class Casts:
         }
         for statement, nodes in self._candidates.items():
             is_training = self.is_in_iteration(statement)
-            if self.training_only and not self.iterations.precedes_backward(statement):
+            if self.training_only and not self._trains(statement):
                 continue
             test = self.ops.may_lower if is_training or self.half_inputs else self.ops.runs_module
             if reasons := [node for node in nodes if self.calls.find(node, test)]:
@@ -164,6 +168,12 @@ class Casts:
         while size != (size := len(self.half.flow.holders) + len(self.marks)):
             self.half.add(node for node in self.code_under_autocast() if self.ops.may_lower(node))
             self._mark_consumers()
+
+    def _trains(self, statement: ast.stmt) -> bool:
+        helpers = (n for n in expressions(statement) if not self.ops.models.callee(n))
+        bodies = (self.calls.body(code) for n in helpers for code in self.calls.may_run(n))
+        is_evaluation = any(_switches_to_eval(node) for body in bodies for node in body)
+        return self.iterations.precedes_backward(statement) and not is_evaluation
 
     def _runs_here(self, node: ast.expr) -> bool:
         """Whether it computes when its statement runs, other than by entering a driver."""
@@ -199,7 +209,8 @@ class Casts:
                     for call in nodes
                     if routine in self._below(call)
                 ]
-                if not leading and routine not in inside and routine in self.live:
+                is_torch = self.ops.name(use) or self.ops.models.callee(use)
+                if is_torch and not leading and routine not in inside and routine in self.live:
                     self.uncovered.append(node)
             for caller, reason in (
                 leading if routine not in inside or routine in self.drivers else ()

@@ -60,8 +60,13 @@ class HalfValues:
         """Whether it may fail, or lose range, on a float16 operand outside autocast."""
         if self.ops.name(use) in _NEED_AUTOCAST or self.ops.models.callee(use):
             return True
-        is_function = isinstance(use, ast.Call) and bool(self.calls.library(use))
-        return is_function and self.ops.effects.is_unknown(use)
+        if not isinstance(use, ast.Call):
+            return False
+        is_function = bool(self.calls.library(use))
+        return self._runs_own_module(use) or (is_function and self.ops.effects.is_unknown(use))
+
+    def _runs_own_module(self, call: ast.Call) -> bool:
+        return any(f.name in ("forward", "__call__") for f in self.calls.targets(call))
 
     def needs_float32(self, node: ast.expr, use: ast.expr, device: str) -> bool:
         """Whether apex widened this operand, and autocast would not."""
@@ -91,7 +96,7 @@ class HalfValues:
             names = (self.calls.library(o) for o in made if isinstance(o, ast.Call))
             return not all("loss" in name.lower() for name in names)
         library = self.calls.library(use)
-        is_module = any(f.name in ("forward", "__call__") for f in self.calls.targets(use))
+        is_module = self._runs_own_module(use)
         is_builtin = library in ("builtins.abs", "builtins.max", "builtins.min", "builtins.sum")
         return bool(callee) or is_module or is_builtin or self.ops.effects.is_unknown(use)
 

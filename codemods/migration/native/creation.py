@@ -137,24 +137,33 @@ def _single(
     program = wiring.program
     start, *others = starts
     statement, terms = start.statement, list(start.terms)
+    anchor = statement
     while statement not in block:
         branch = program.parent(statement)
+        if isinstance(branch, ast.If) and _is_always_taken(branch, statement, wiring):
+            statement = branch
+            continue
         if not isinstance(branch, ast.If) or not _can_leave(branch, statement, terms, emptied):
             return None
         holds = statement in branch.body
         terms[:0] = terms_of_test(branch.test, holds, wiring.calls, wiring.runs.answers)
-        statement = branch
+        anchor = statement = branch
     earlier = flatten(block[: block.index(statement)])
     returns = (
         any(isinstance(s, ast.Return) for s in earlier)
         and program.routine(statement) in wiring.on_self
     )
-    if others or returns or any(position(user) < position(statement) for user in users):
+    if others or returns or any(position(user) < position(anchor) for user in users):
         return None
-    if any(program.contains(statement, user) for user in users):
-        is_builder = statement is start.statement and not start.is_direct
-        return Creation(statement, wiring.name, terms, after=False) if is_builder else None
-    return Creation(statement, wiring.name, terms, after=not isinstance(statement, ast.Return))
+    if any(program.contains(anchor, user) for user in users):
+        is_builder = anchor is start.statement and not start.is_direct
+        return Creation(anchor, wiring.name, terms, after=False) if is_builder else None
+    return Creation(anchor, wiring.name, terms, after=not isinstance(anchor, ast.Return))
+
+
+def _is_always_taken(branch: ast.If, inner: ast.stmt, wiring: Wiring) -> bool:
+    runs = wiring.runs
+    return runs.conditions.truth(branch.test, {}, runs.answers) == (inner in branch.body)
 
 
 def _can_leave(

@@ -124,7 +124,7 @@ class Scaler:
         if enabled := render(terms, quote):
             values.append(f"enabled={enabled}")
         for term in (term for term in terms if term.is_option):
-            code = unparse(term.node, quote)
+            code = unparse(term.node, quote).replace(" ** ", "**")
             size = number(self.program, term.node) if is_literal(term.node) else None
             if term.kind == "init_scale":
                 values.append(f"init_scale={code}")

@@ -1,0 +1,51 @@
+"""Whatever a training program is made of, its migration trains as it does on the shim.
+
+`python -m tests.migration.test_generated FIRST LAST` tries other seeds, and counts the outcomes.
+"""
+
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.migration import programs, training
+
+SEEDS = range(80)
+
+
+def compare(seed, root):
+    """The form that the program ends in: "shim", "native", or "eager" for the subclass."""
+    files, runs = programs.program(seed)
+    fixed = training.migrate(root, files).files
+    if training.outcome(fixed) == "shim":
+        return "shim"
+    assert training.outcome(fixed) == "native"
+    assert training.migrate(root, fixed).files == fixed
+    reference = training.migrate(root, files, to="shim").files
+    for argv in runs:
+        try:
+            expected = training.run(root, reference, argv)
+        except (AttributeError, RuntimeError, TypeError, ZeroDivisionError):
+            continue  # These parts do not fit together at this level, on the shim either.
+        training.assert_trains_alike(training.run(root, fixed, argv), expected)
+    return "eager" if "EagerGradScaler" in "".join(fixed.values()) else "native"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_trains_as_on_the_shim(seed, tmp_path):
+    compare(seed, tmp_path)
+
+
+if __name__ == "__main__":
+    outcomes = Counter()
+    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                outcomes[compare(seed, Path(folder))] += 1
+            except Exception as error:
+                outcomes["different"] += 1
+                print(seed, traceback.format_exception_only(error)[-1].strip()[:200], flush=True)
+    print(dict(outcomes))

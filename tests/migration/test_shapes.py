@@ -1,0 +1,29 @@
+"""Each shape of training code goes where it should, and then trains as it does on the shim."""
+
+from pathlib import Path
+
+import pytest
+
+from tests import harness
+from tests.migration import training
+
+CASES = harness.load(Path(__file__).with_name("cases") / "shapes.toml")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_shape(case, tmp_path):
+    reference = training.migrate(tmp_path, case.before, to="shim")
+    fixed = training.migrate(tmp_path, case.before)
+
+    is_native = "APEX002" not in case.notes
+    reasons = training.messages(fixed, "APEX002")
+    assert training.outcome(fixed.files) == ("native" if is_native else "shim"), reasons
+    training.assert_notes(fixed, case.notes)
+    assert not (is_native and fixed.remaining)
+    lines = {line.strip() for text in fixed.files.values() for line in text.splitlines()}
+    assert lines.issuperset(case.lines or ())
+    assert training.migrate(tmp_path, fixed.files).files == fixed.files
+    for argv in case.extra.get("runs", [[]]):
+        report = training.run(tmp_path, fixed.files, argv)
+        training.assert_trains_alike(report, training.run(tmp_path, reference.files, argv))
+        assert ("torch.float16" in report["dtypes"].values()) == ("--off" not in argv)
