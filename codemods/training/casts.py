@@ -229,7 +229,11 @@ class Casts:
             is_header = any(map(self.interruption, flatten([statement]))) and blocks(statement)
             for call in (node for node in reasons if isinstance(node, ast.Call)):
                 targets = [] if ops.models.callee(call) else self.calls.targets(call)
-                found += [f for f in targets if is_header or self._is_generator(f)]
+                found += [
+                    f
+                    for f in targets
+                    if is_header or self._is_generator(f) or self._enters_trainer(call, f)
+                ]
         if not self.training_only:
             covered = {*self.forwards}.union(
                 *(self._below(n) for r in self.marks.values() for n in r)
@@ -254,6 +258,15 @@ class Casts:
             and isinstance(caller, Function)
             and (self.calls.escapes(caller) or not self.calls.callers(caller))
         )
+
+    def _enters_trainer(self, call: ast.Call, method: Function) -> bool:
+        """Only the methods of the object that sets up know whether mixed precision is on."""
+        program = self.program
+        owners = (program.class_of(program.routine(setup.call)) for setup in self.runs.setups)
+        kin = [cls for owner in owners if owner for cls in program.family(owner)]
+        is_outside = program.class_of(program.routine(call)) not in kin
+        is_known = self.activity.is_always_on(program.statement(call))
+        return is_outside and not is_known and program.class_of(method) in kin
 
     def _is_generator(self, function: Function) -> bool:
         return any(isinstance(n, ast.Yield | ast.YieldFrom) for n in self.calls.body(function))

@@ -42,7 +42,11 @@ class Iterations:
         )
 
     def _contains(self, node: ast.AST) -> bool:
-        if not self._scopes.isdisjoint(self.program.loops(node)):
+        loops = (loop for loop in self.program.loops(node) if loop in self._scopes)
+        if any(
+            isinstance(loop, ast.While) or not self.program.contains(loop.iter, node)
+            for loop in loops
+        ):
             return True
         routine = self.program.routine(node)
         return routine in self._scopes and not self._has_own_loop(routine)

@@ -166,8 +166,10 @@ def program(seed):
     options = rng.choice(OPTIONS)
     body = _iteration(rng, switch, second)
     setup = _setup(rng, f"opt_level={level}{options}", switch, second, body)
-    # Under a static scale an overflow ends the training.
-    spikes = [] if "=256" in options or ").backward()" in body else rng.choice([[], [2], [3, 4]])
+    # apex let an overflow reach the weights: under a static scale, in a plain backward pass, and
+    # in gradients that are not cleared.
+    is_fragile = "=256" in options or ").backward()" in body or "i % 4" in body
+    spikes = [] if is_fragile else rng.choice([[], [2], [3, 4]])
     data = f"toy.batches(9, spikes={spikes})"
     ending = rng.choice(["", "validate(net)\n"])
     ending += f"toy.report({'net, head' if second else 'net'}, log=LOG)"
@@ -199,7 +201,7 @@ def _iteration(rng, switch, second):
     update.append(rng.choice(AFTER_STEP))
     passes = [loss, rng.choice(EXTRAS), "BACKWARD", rng.choice(SECOND_PASSES), rng.choice(EXTRAS)]
     if rng.random() < 0.1:
-        passes = [f"try:\n{_indent(*passes)}\nexcept RuntimeError:\n    opt.zero_grad()\n    SKIP"]
+        passes = [f"try:\n{_indent(*passes)}\nexcept RuntimeError:\n{_indent(clear, 'SKIP')}"]
     window = _indent(*update, clear)
     lines = rng.choice(
         [
