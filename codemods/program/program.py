@@ -31,6 +31,7 @@ class Program:
     def __init__(self, project: Project, seeds: Iterable[Path]) -> None:
         self.project = project
         self.seeds = list(seeds)
+        self.whole = self
         self._results: dict[object, object] = {}
         self._owners: dict[ast.AST, Module] = {}
         self._readers = cache(self._index_readers)
@@ -53,6 +54,15 @@ class Program:
     def paths(self) -> list[Path]:
         above = closure(self.seeds, self.project.importers_of)
         return sorted(closure(above, self.project.imported_by))
+
+    @cached_property
+    def nearby(self) -> Program:
+        """The same program, but its searches keep to the files nearest the seeds.
+
+        Following values through a large library takes minutes. What is found nearby is true of the
+        whole, but only ``whole`` can show that something is nowhere.
+        """
+        return _Nearby(self)
 
     @cached_property
     def texts(self) -> dict[Path, str]:
@@ -216,6 +226,31 @@ class Program:
         """The classes whose methods can run on an instance of ``cls``."""
         members = (c for kin in [cls, *self.descendants(cls)] for c in self.lineage(kin))
         return list(dict.fromkeys(members))
+
+
+class _Nearby(Program):
+    _MAX_CHARACTERS = 150_000
+
+    def __init__(self, whole: Program) -> None:
+        super().__init__(whole.project, whole.seeds)
+        self.whole, self._owners = whole, whole._owners
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        project, room = self.project, self._MAX_CHARACTERS
+        found = dict.fromkeys(self.seeds)
+        # An importer's importers belong to the program, and those of an imported file do not.
+        queue = [(path, True) for path in self.seeds]
+        for path, is_above in queue:
+            importers = project.importers_of(path) if is_above else frozenset()
+            for source in project.readable(
+                [*sorted(importers), *sorted(project.imported_by(path))]
+            ):
+                if source.path not in found and len(source.text) <= room:
+                    room -= len(source.text)
+                    found[source.path] = None
+                    queue.append((source.path, source.path in importers))
+        return sorted(found)
 
 
 def methods(classes: Iterable[ast.ClassDef], name: str) -> list[Function]:

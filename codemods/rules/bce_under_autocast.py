@@ -34,6 +34,7 @@ TRIGGERS = ("BCELoss", "binary_cross_entropy")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    program = program.nearby
     autocast, dtypes = program.cached(Autocast), program.cached(Dtypes)
     for name, safe in zip(
         TRIGGERS, ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"), strict=True

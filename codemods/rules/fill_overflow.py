@@ -42,6 +42,7 @@ _FLOAT_MAX = 3.4e38
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    program = program.nearby
     dtypes = program.cached(Dtypes)
     for name, index in precision.FILLS.items():
         for call in filter(None, map(module.call_of, module.named(name))):

@@ -43,7 +43,7 @@ TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for timeline in program.cached(timelines, module):
+    for timeline in program.nearby.cached(timelines, module):
         for step in timeline.all(Kind.SCALER_STEP):
             casts = (_cast(timeline, step, model) for model in _models(timeline, step))
             if cast := next(filter(None, casts), None):

@@ -36,7 +36,7 @@ TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for timeline in program.cached(timelines, module):
+    for timeline in program.nearby.cached(timelines, module):
         steps = timeline.all(Kind.SCALER_STEP)
         last = {text(step.scaler): step for step in steps}
         for step in steps:

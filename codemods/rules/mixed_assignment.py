@@ -37,6 +37,7 @@ TRIGGERS = ("torch",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    program = program.nearby
     dtypes = program.cached(Dtypes)
     for target in filter(is_store, module.nodes(ast.Subscript)):
         value = program.assigned(target)

@@ -38,11 +38,12 @@ _MODULE_METHODS = ("eval", "load_state_dict", "named_parameters", "parameters", 
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    program = program.nearby
     for load in _calls(program, module, "load"):
         is_chosen = argument(load, "weights_only") or argument(load, "pickle_module", 2)
         if is_chosen or has_splat(load) or not (content := _content(program, load)):
             continue
-        if not (any(map(program.mentioning, _ALLOWANCES)) or is_guarded(program, load)):
+        if not (any(map(program.whole.mentioning, _ALLOWANCES)) or is_guarded(program, load)):
             message = (
                 "torch.load now defaults to weights_only=True, and refuses ",
                 *content,
@@ -109,7 +110,7 @@ def _entries(program: Program, saved: ast.expr) -> dict[object, ast.expr]:
             found |= {key.value: value for key, value in pairs if isinstance(key, ast.Constant)}
         elif isinstance(source, ast.Call) and last_name(source) == "dict":
             found |= {keyword.arg: keyword.value for keyword in source.keywords}
-        else:
+        elif isinstance(source, ast.Call):
             found[None] = source
     return found
 

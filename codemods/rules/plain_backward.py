@@ -45,7 +45,7 @@ TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for timeline in program.cached(timelines, module):
+    for timeline in program.nearby.cached(timelines, module):
         for backward in timeline.all(Kind.PLAIN_BACKWARD):
             later = timeline.after(backward, Kind.SCALER_STEP, Kind.ZERO, Kind.UNKNOWN)
             step = timeline.witness(backward, later, Kind.SCALER_STEP)

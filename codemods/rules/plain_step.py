@@ -40,7 +40,7 @@ TRIGGERS = scalers.TRIGGERS
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for timeline in program.cached(timelines, module):
+    for timeline in program.nearby.cached(timelines, module):
         for step in timeline.all(Kind.PLAIN_STEP):
             witness = None if timeline.all(Kind.UNKNOWN) else _witness(timeline, step)
             if witness is None or timeline.corrects_for_scale:

@@ -48,6 +48,7 @@ TRIGGERS = ("GradScaler",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    program = program.nearby
     for call in program.cached(Scalers).constructions(module):
         loop = _loop(program, call)
         if loop and _forgets_scale(program, call, loop):

@@ -31,7 +31,7 @@ TRIGGERS = ("unscale_",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for timeline in program.cached(timelines, module):
+    for timeline in program.nearby.cached(timelines, module):
         for event in timeline.all(Kind.UNSCALE):
             earlier = timeline.repeated(event, Kind.UNSCALE, Kind.SCALER_STEP)
             if earlier is None or not (

@@ -46,7 +46,7 @@ _UNSCALING = (Kind.UNSCALE, Kind.SCALER_STEP, Kind.UNKNOWN)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for timeline in program.cached(timelines, module):
+    for timeline in program.nearby.cached(timelines, module):
         for event in timeline.all(Kind.CLIP, Kind.READ):
             witness = _scaling(timeline, event)
             if witness is None or timeline.corrects_for_scale:
@@ -74,7 +74,7 @@ def _scaling(timeline: Timeline, event: Event) -> Event | None:
     if timeline.all(*backwards):
         return timeline.witness(event, earlier, Kind.SCALED_BACKWARD)
     # The backward is out of sight, and an `unscale_` may be with it.
-    return None if timeline.program.attributes("unscale_") else step
+    return None if timeline.program.whole.attributes("unscale_") else step
 
 
 def _fix(timeline: Timeline, backward: Event, clip: Event) -> Fix | None:

@@ -42,6 +42,7 @@ TRIGGERS = ("autocast",)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    program = program.nearby
     known = program.cached(Scalers)
     for call in filter(None, map(module.call_of, module.named("step"))):
         region, owner = program.cached(Autocast).region(call), receiver(call)

@@ -96,7 +96,9 @@ class Autocast:
         """All the program's regions that may use float16."""
         program = self.program
         kinds = (ast.With, ast.FunctionDef)
-        openers = (n for m in program.mentioning("autocast") for k in kinds for n in m.nodes(k))
+        openers = (
+            n for m in program.whole.mentioning("autocast") for k in kinds for n in m.nodes(k)
+        )
         found = [*filter(None, map(self._opened_by, openers)), *self._setups()]
         return [region for region in found if region.is_on and region.may_be_half]
 
@@ -112,7 +114,7 @@ class Autocast:
 
     def _setups(self) -> Iterator[Region]:
         program = self.program
-        for module in (*program.mentioning("apex"), *program.mentioning("amp_shim")):
+        for module in (*program.whole.mentioning("apex"), *program.whole.mentioning("amp_shim")):
             for call in filter(None, map(module.call_of, module.named("initialize"))):
                 if is_initialize(program.qualified(call.func)):
                     is_off = is_constant(argument(call, "opt_level", 3), "O0")

@@ -194,7 +194,7 @@ class Timeline:
         return not any(
             self.program.call_of(node) not in seen
             and (last_name(node.value) in spellings or "scaler" in last_name(node.value).lower())
-            for node in self.program.attributes("update")
+            for node in self.program.whole.attributes("update")
         )
 
     def may_be_same(self, left: Reference | None, right: Reference | None) -> bool:
