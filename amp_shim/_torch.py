@@ -4,6 +4,7 @@ When a PyTorch release breaks the shim, look here first.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -135,6 +136,12 @@ def script_as(wrapper: Any, original: Any) -> Callable[[], object]:
     if id(original) in builtins:
         builtins[id(wrapper)] = builtins[id(original)]
     return lambda: builtins.pop(id(wrapper), None)
+
+
+def keep_compilable(original: Callable[..., Any]) -> None:
+    """The compiler looks torch's functions up by name once, and may have found a wrapper then."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.allow_in_graph(original)
 
 
 def is_tracing() -> bool:

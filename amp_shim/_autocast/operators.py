@@ -25,6 +25,7 @@ def install(change: Change) -> None:
         change.replace(owner, name, wrapped)
 
     for name in table.PROMOTED_FUNCTIONS:
+        change.callback(_torch.keep_compilable, getattr(torch, name))
         wrap(torch, name, _promoting_function)
         wrap(Tensor, name, _promoting_function)
     for name in table.PROMOTED_OPERATORS:

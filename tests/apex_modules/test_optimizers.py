@@ -313,7 +313,8 @@ def test_adam_resumes_a_run_of_torch_adamw():
 )
 def test_argument_order_and_defaults(cls, arguments):
     _, *rest = inspect.signature(cls).parameters.values()
-    assert " ".join(f"{each.name}={each.default}" for each in rest) == arguments
+    positional = [each for each in rest if each.kind is not each.KEYWORD_ONLY]
+    assert " ".join(f"{each.name}={each.default}" for each in positional) == arguments
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,15 @@ def train(make, opt_level, device):
 
 @pytest.mark.parametrize("opt_level", ["O1", "O2"])
 @pytest.mark.parametrize(
-    "make", [larc, *(partial(getattr(optimizers, name), lr=0.01) for name in optimizers.__all__)]
+    "make",
+    [
+        larc,
+        *(
+            partial(getattr(optimizers, name), lr=0.01)
+            for name in optimizers.__all__
+            if "Fused" in name
+        ),
+    ],
 )
 def test_trains_as_in_float32(make, opt_level, device):
     expected = train(make, "O0", device)

@@ -107,6 +107,8 @@ def test_wrapped_functions_can_still_be_scripted_traced_compiled_and_pickled():
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     assert_equal([compiled(x, x)], [expected.half()])
     assert pickle.loads(pickle.dumps(torch.add)) is torch.add
+    amp.reset()
+    assert_equal([compiled(x, x)], [expected])
 
 
 @pytest.mark.parametrize(
