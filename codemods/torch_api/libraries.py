@@ -23,7 +23,7 @@ _PARTS = re.compile(
 #: These run whatever they are given, or whatever a string names.
 _RUN_ANYTHING = re.compile(
     r"builtins\.(?:eval|exec|getattr|setattr|map)|(?:concurrent|functools|importlib|multiprocessing"
-    r"|operator|threading|torch\.multiprocessing|torch\.hub)\..*"
+    r"|operator|threading|torch\.multiprocessing|torch\.hub|types)\..*|argparse\.Namespace"
 )
 _CLIPS = re.compile(r"(?:torch|apex|amp_shim)\..*\.clip_grad\w*")
 _OPTIMIZERS = re.compile(

@@ -13,12 +13,14 @@ from functools import cache, cached_property
 
 from codemods.program.graph import Search
 from codemods.program.origins import DISPLAYS, Added, Instance, Item, Origin, Row
+from codemods.program.program import closure
 from codemods.program.syntax import (
     argument,
     arguments,
     is_constant,
     is_store,
     last_name,
+    position,
     receiver,
     root,
 )
@@ -208,15 +210,24 @@ class Effects:
 
     def _precedes_training(self, call: ast.Call) -> bool:
         """Whether a call is made for its effect, and a step may follow it."""
-        program = self.program
+        program, calls = self.program, self.calls
         steps = [step for optimizer in self.optimizers for step in optimizer.steps]
-        routine, stepping = program.routine(call), self.calls.above(steps)
-        later = (n for n in self.calls.body(routine) if n.lineno > call.lineno)
-        return isinstance(program.parent(call), ast.Expr) and (
-            routine not in stepping
-            or bool(program.loops(call))
-            or any(n in steps or not set(self.calls.may_run(n)).isdisjoint(stepping) for n in later)
-        )
+        stepping = set(calls.above(steps))
+
+        def callers(site: ast.Call) -> list[ast.Call]:
+            routine = program.routine(site)
+            return [] if isinstance(routine, ast.Module) else calls.callers(routine)
+
+        def step_follows(site: ast.Call) -> bool:
+            routine, start = program.routine(site), [site, *program.loops(site)][-1]
+            is_callback = not (isinstance(routine, ast.Module) or callers(site))
+            later = (node for node in calls.body(routine) if position(node) > position(start))
+            return (is_callback and routine not in stepping) or any(
+                node in steps or not stepping.isdisjoint(calls.may_run(node)) for node in later
+            )
+
+        is_for_effect = isinstance(program.parent(call), ast.Expr)
+        return is_for_effect and any(map(step_follows, closure([call], callers)))
 
     # Gradients and weights
 

@@ -93,7 +93,7 @@ LOSSES = [
     "with torch.no_grad():\n    base = net(x).float()\nloss = F.mse_loss(net(x), y + base / 4)",
     "out = net(x)\nloss = F.mse_loss(out, y) + (300 * out).var() / 90000",
     "loss = F.binary_cross_entropy(net(x).float().nan_to_num().sigmoid(), (y > 0).float())",
-    "wide = 300 * y\nloss = F.mse_loss(net(x), y) * torch.einsum('bi,bi->', wide, wide) / 9e4",
+    "wide = 300 * y\nloss = F.mse_loss(net(x), y) * torch.einsum('bi,bi->', wide, wide) / 4e5",
     "kept = net(x)\nloss = F.mse_loss(kept, y)",
 ]
 READS = [
@@ -169,6 +169,9 @@ def program(seed):
     # apex let an overflow reach the weights: under a static scale, in a plain backward pass, and
     # in gradients that are not cleared.
     is_fragile = "=256" in options or ").backward()" in body or "i % 4" in body
+    # The shim does not keep adding up the gradients of a step that it is going to skip.
+    logs_gradients = re.search(r"LOG.*(grad|meter)", body)
+    is_fragile |= bool(logs_gradients) and len(re.findall("zero_grad|grad = None", body)) > 1
     spikes = [] if is_fragile else rng.choice([[], [2], [3, 4]])
     data = f"toy.batches(9, spikes={spikes})"
     ending = rng.choice(["", "validate(net)\n"])

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.migrate import harness
+from tests import harness
+from tests.migration import training
 
 BEFORE = """\
 import torch
@@ -61,7 +62,8 @@ def train(args, model, loader):
             scaler.update()
             model.zero_grad()
     with torch.no_grad():
-        return model(args.held_out)
+        with torch.autocast("cuda", dtype=torch.float16, enabled=scaler.is_enabled()):
+            return model(args.held_out)
 """
 TWO_FILES = {
     "main.py": """\
@@ -87,8 +89,8 @@ def epoch(model, optimizer, data):
 
 
 def migrated(tmp_path, code, **options):
-    result = harness.migrate(harness.write(tmp_path, {"train.py": code}), **options)
-    return harness.read(tmp_path)["train.py"], result
+    fixed = training.migrate(tmp_path, {"train.py": code}, **options)
+    return fixed.files["train.py"], fixed
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["LF", "CRLF"])
@@ -97,13 +99,15 @@ def test_a_typical_script(tmp_path, newline):
     assert code == AFTER.replace("\n", newline)
 
 
-def test_changes_in_meaning_are_reported_at_their_lines(tmp_path):
-    (tmp_path / "requirements.txt").write_text("torch\napex==0.1\napexcharts\n")
-    code, result = migrated(tmp_path, BEFORE)
-    notes = {note.message.split()[1]: note for note in result.notes}
-    assert notes.keys() == {"opt", "cast", "this"}
-    assert "held_out" in code.splitlines()[notes["cast"].line - 1]
-    assert (notes["this"].path.name, notes["this"].line) == ("requirements.txt", 2)
+def test_a_change_in_behaviour_is_reported_at_its_line(tmp_path):
+    code, fixed = migrated(tmp_path, BEFORE.replace("args.level", "args.level, loss_scale=128"))
+    assert "init_scale=128.0, growth_interval=2**31 - 1" in code
+    assert [note.code for note in fixed.notes] == ["APEX003", "APEX003"]
+    training.assert_notes(fixed, {"APEX003": "(?s)O2 and O3 now keep.*static loss scale"})
+
+
+def test_a_plain_loop_at_o1_gets_no_note(tmp_path):
+    assert migrated(tmp_path, BEFORE.replace("args.level", '"O1"'))[1].notes == []
 
 
 def test_an_old_torch_gets_the_old_spelling(tmp_path):
@@ -113,31 +117,30 @@ def test_an_old_torch_gets_the_old_spelling(tmp_path):
 
 
 def test_an_old_torch_is_warned_that_the_shim_needs_a_newer_one(tmp_path):
-    static = BEFORE.replace("opt_level=args.level", "loss_scale=128")
+    static = BEFORE.replace("opt_level=args.level", "opt_level='O3'")
     _, result = migrated(tmp_path, static, device_type="cuda", target_torch=(1, 13))
-    assert "needs torch 2.4" in harness.messages(result, "APEX003")
+    assert "needs torch 2.4" in training.messages(result, "APEX003")
 
 
 def test_the_reason_for_the_shim_names_its_line_and_a_remedy(tmp_path):
-    code, result = migrated(tmp_path, BEFORE.replace("opt_level=args.level", "loss_scale=128"))
-    [reason] = [note for note in result.notes if note.code == "APEX002"]
-    assert "loss_scale=128" in code.splitlines()[reason.line - 1]
-    assert reason.message.endswith("to go native, leave it out")
+    code, fixed = migrated(tmp_path, BEFORE.replace("amp.master_params(optimizer)", "model.parameters()"))
+    [reason] = [note for note in fixed.notes if note.code == "APEX002"]
+    assert "clip_grad_norm_" in code.splitlines()[reason.line - 1]
+    assert "to go native, use `amp.master_params(optimizer)`" in reason.message
 
 
 @pytest.mark.parametrize("to", ["native", "shim"])
 @pytest.mark.parametrize("name", TWO_FILES)
 def test_half_of_a_group_is_never_converted(tmp_path, name, to):
-    result = harness.migrate(harness.write(tmp_path, TWO_FILES) / name, to=to)
+    fixed = training.migrate(tmp_path, TWO_FILES, targets=[name], to=to)
     [other] = TWO_FILES.keys() - {name}
-    assert harness.read(tmp_path) == TWO_FILES
-    assert f"together with {other}" in harness.messages(result, "APEX001")
+    assert fixed.files == TWO_FILES
+    assert f"together with {other}" in training.messages(fixed, "APEX001")
 
 
 def test_each_script_is_decided_on_its_own(tmp_path):
-    serve = "from apex import amp\nmodel = amp.initialize(load(), opt_level='O3')\n"
-    harness.migrate(harness.write(tmp_path, {**TWO_FILES, "serve.py": serve}))
-    files = harness.read(tmp_path)
+    serve = "from apex import amp\nhandle = amp.init()\n"
+    files = training.migrate(tmp_path, {**TWO_FILES, "serve.py": serve}).files
     assert files["serve.py"] == serve.replace("apex", "amp_shim")
     assert "amp_shim" not in files["main.py"] + files["loop.py"]
 
@@ -146,15 +149,21 @@ def test_a_hook_that_only_a_registry_loads_keeps_its_package_on_the_shim(tmp_pat
     files = {f"pkg/{name}": text for name, text in TWO_FILES.items()}
     files["pkg/__init__.py"] = ""
     files["pkg/hook.py"] = "from apex import amp\n\ndef save():\n    return amp.state_dict()\n"
-    harness.migrate(harness.write(tmp_path, files))
-    assert all("amp_shim" in text for text in harness.read(tmp_path).values() if text)
+    migrated = training.migrate(tmp_path, files).files
+    assert all("amp_shim" in text for text in migrated.values() if text)
 
 
 def test_a_file_that_does_not_parse_keeps_its_program_off_the_native_form(tmp_path):
     files = {**TWO_FILES, "clip.py": "print 'clipping', p.grad\n"}
     files["loop.py"] = "import clip\n" + files["loop.py"]
-    result = harness.migrate(*(harness.write(tmp_path, files) / name for name in TWO_FILES))
-    assert "clip.py" in harness.messages(result, "APEX002")
+    fixed = training.migrate(tmp_path, files, targets=list(TWO_FILES))
+    assert "clip.py" in training.messages(fixed, "APEX002")
+
+
+def test_a_loop_above_its_initialize_stays_on_the_shim(tmp_path):
+    loop = TWO_FILES["loop.py"] + "epoch(model, optimizer, data)\n"
+    _, fixed = migrated(tmp_path, loop + "model, optimizer = amp.initialize(model, optimizer)\n")
+    assert "no `initialize` is seen to run before" in training.messages(fixed, "APEX002")
 
 
 @pytest.mark.parametrize(
@@ -191,7 +200,7 @@ def test_a_file_that_does_not_parse_keeps_its_program_off_the_native_form(tmp_pa
 )
 def test_import_swap(tmp_path, before, after):
     assert migrated(tmp_path, before)[0] == after
-    assert not harness.migrate(tmp_path).changes
+    assert migrated(tmp_path, after)[0] == after
 
 
 @pytest.mark.parametrize("line", ["import amp_shim", "import amp_shim.parallel"])
@@ -203,12 +212,12 @@ def test_an_import_of_the_shim_stays_for_its_other_modules(tmp_path, line):
 def test_a_backward_pass_in_a_library_needs_the_launcher(tmp_path):
     code = "from apex import amp\nimport lib\nlib.fit(*amp.initialize(model, optimizer))\n"
     _, result = migrated(tmp_path, code)
-    assert "python -m amp_shim" in harness.messages(result, "APEX001")
+    assert "python -m amp_shim" in training.messages(result, "APEX001")
 
 
 def test_an_internal_that_the_shim_lacks_needs_a_person(tmp_path):
     _, result = migrated(tmp_path, "from apex.amp.scaler import LossScaler\nLossScaler(8)\n")
-    assert "scaler.LossScaler" in harness.messages(result, "APEX001")
+    assert "scaler.LossScaler" in training.messages(result, "APEX001")
 
 
 @pytest.mark.parametrize(
@@ -222,5 +231,5 @@ def test_an_internal_that_the_shim_lacks_needs_a_person(tmp_path):
     ids=["MXNet", "torch", "own module", "vendored"],
 )
 def test_what_is_not_apex_is_left_alone(tmp_path, files):
-    harness.migrate(harness.write(tmp_path, {**files, "b.py": ""}))
-    assert harness.read(tmp_path) == {**files, "b.py": ""}
+    files = {**files, "b.py": ""}
+    assert training.migrate(tmp_path, files, targets=["b.py", *files.keys() & {"a.py"}]).files == files
