@@ -138,9 +138,9 @@ def check(root, files, select=("",), **options):
     return result.remaining
 
 
-def fix(root, files, select=("",), **options):
-    """Apply the fixes in memory. `root` keeps the files as they were given."""
-    result = engine.migrate(_project(root, files), _rules(select), _options(options))
+def fix(root, files, select=("",), targets=None, **options):
+    """Apply the fixes in memory, to all files or to some. `root` keeps them as they were given."""
+    result = engine.migrate(_project(root, files, targets), _rules(select), _options(options))
     assert result.errors == {}
     changed = {_name(root, path): after.text for path, (_, after) in result.changes.items()}
     return Fixed(files | changed, result.remaining, result.notes)
@@ -203,9 +203,9 @@ def assert_marked(root, findings, files):
         assert text in message
 
 
-def _project(root, files):
+def _project(root, files, targets=None):
     paths = write(root, files)
-    return Project(root, paths, lambda folder: paths)
+    return Project(root, [root / name for name in targets or files], lambda folder: paths)
 
 
 def _rules(select):

@@ -14,8 +14,10 @@ Loop: TypeAlias = ast.For | ast.AsyncFor | ast.While
 _expressions: WeakKeyDictionary[ast.stmt, list[ast.expr]] = WeakKeyDictionary()
 
 _WITHOUT_BLOCKS = ast.Assign | ast.Expr | ast.AugAssign | ast.Return | Function | ast.ClassDef
-_PURE_CALLS = frozenset({"bool", "format", "get", "getattr", "hasattr", "int", "is_available"})
-_PURE_CALLS |= {"dim", "isinstance", "len", "lower", "size", "startswith", "str", "upper"}
+_PURE_CALLS = frozenset(
+    """bool cast dim format get getattr hasattr int is_available isinstance len lower size
+    startswith str upper""".split()
+)
 
 
 def last_name(node: ast.AST | None) -> str:

@@ -274,6 +274,8 @@ class Casts:
 
     def _check_losses(self) -> None:
         for backward in self.backwards:
+            if not self.activity.may_be_on(backward.statement):  # As in a notebook out of order.
+                raise Obstacle(backward.statement, "no `initialize` is seen to run before this")
             above = self.calls.above([backward.call])
             if not any(self.program.routine(statement) in above for statement in self.marks):
                 raise Obstacle(

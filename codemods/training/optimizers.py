@@ -77,9 +77,14 @@ def _merge(optimizers: list[Optimizer], linked: list[Optimizer], runs: AmpRuns) 
         first.handed += other.handed
         first.is_plural |= other.is_plural
     program = runs.program
+
+    def variable(node: ast.expr) -> ast.expr:
+        parent = program.parent(node)
+        return parent.targets[0] if isinstance(parent, ast.Assign) else node
+
     first.is_plural |= any(
         program.routine(a) is program.routine(b)
-        and not (same(a, b) or are_exclusive(program, a, b))
+        and not (same(variable(a), variable(b)) or are_exclusive(program, a, b))
         for a, b in combinations(first.given, 2)
     )
     return first

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from codemods.program.calls import Calls
 from codemods.program.origins import DISPLAYS, Added, Instance, Item, Origin
@@ -27,8 +28,7 @@ def parameters_of(optimizer: ast.expr, models: Models) -> list[Origin]:
         None, map(calls.program.call_of, calls.program.attributes("add_param_group"))
     ):
         found += (origin for value in arguments(call) for origin in origins.of(value))
-    reached = closure(found, lambda origin: _members(origin, calls) or ())
-    return [origin for origin in reached if _members(origin, calls) is None]
+    return _leaves(found, calls)
 
 
 def holds_only(optimizer: ast.expr, model: ast.expr, models: Models) -> bool:
@@ -74,13 +74,25 @@ def holds_all_of(tensors: ast.expr, optimizer: Optimizer, models: Models) -> boo
         found.discard(tensors)  # It only stands for the owner's unknown class.
     if all(params and found <= {*origins.of(params), *origins.items(params)} for params in lists):
         return bool(found)
-    leaves = (
-        o for o in closure(found, lambda o: _members(o, calls) or ()) if _members(o, calls) is None
-    )
-    owners = [receiver(o) if isinstance(o, ast.Call) else None for o in leaves]
+    owners = [receiver(o) if isinstance(o, ast.Call) else None for o in _leaves(found, calls)]
     return all(_lists_everything(_unfiltered(params, calls), models) for params in lists) and all(
-        owner is not None and models.owns(owner) for owner in owners
+        _is_within(owner, lists, models) for owner in owners
     )
+
+
+def _is_within(module: ast.expr | None, lists: list[ast.expr | None], models: Models) -> bool:
+    """Whether a module is the one whose parameters each of the lists holds."""
+    made = set(models.origins.of(module)) if module else set()
+    whole = (
+        o for params in lists if params for o in _leaves(models.origins.of(params), models.calls)
+    )
+    owners = [receiver(o) if isinstance(o, ast.Call) else None for o in whole]
+    return bool(made) and all(owner and made <= set(models.origins.of(owner)) for owner in owners)
+
+
+def _leaves(start: Iterable[Origin], calls: Calls) -> list[Origin]:
+    reached = closure(start, lambda origin: _members(origin, calls) or ())
+    return [origin for origin in reached if _members(origin, calls) is None]
 
 
 def _unfiltered(params: ast.expr | None, calls: Calls) -> ast.expr | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
+from itertools import combinations
 
 from codemods.program.calls import Calls, Code
 from codemods.program.origins import Instance, Origin
@@ -47,6 +48,9 @@ def describe(
         stepped |= dict.fromkeys(filter(None, made), owner)
     if not stepped:
         raise Obstacle(backwards[0], "no optimizer of torch's is seen to step after this")
+    kinds = {frozenset(calls.origins.of(owner)) for owner in stepped.values()}
+    if is_scaled and any(a.isdisjoint(b) for a, b in combinations(kinds, 2)):
+        raise Obstacle(backwards[0], f"there are several optimizers; {_NO_SCALING}")
     setups = [
         Setup(made, _models(made, calls), made if is_scaled else None, is_added=True)
         for made in stepped

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
+from codemods.program.calls import Code
 from codemods.program.constants import number
 from codemods.program.origins import Instance
 from codemods.program.program import methods
@@ -204,5 +205,8 @@ def check_backward_code(casts: Casts) -> None:
                     "decorate the Function with torch.amp.custom_fwd and custom_bwd",
                 )
     for node in (node for name in libraries.BACKWARD_HOOKS for node in program.attributes(name)):
-        if casts.is_alive(node) and ops.calls.does(program.statement(node), multiplies):
+        call = program.call_of(node)
+        hooks = (o for value in (call.args if call else ()) for o in ops.calls.origins.of(value))
+        inside = (n for hook in hooks if isinstance(hook, Code) for n in ops.calls.body(hook))
+        if casts.is_alive(node) and any(ops.calls.find(n, multiplies) for n in inside):
             raise Obstacle(node, "this hook multiplies tensors after autocast has ended")

@@ -14,7 +14,9 @@ def switched_on(program: Program, module: Module) -> set[str]:
     """The classes of ``torch.nn`` (``Module`` for all) and the attributes that get the flag."""
     project = program.project
     files = filter(None, map(project.try_module, project.containing(".inplace")))
-    flags = [n for file in files for n in file.named("inplace") if is_store(n) and program.add(file)]
+    flags = [
+        n for file in files for n in file.named("inplace") if is_store(n) and program.add(file)
+    ]
     found = {
         layer
         for flag in flags

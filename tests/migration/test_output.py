@@ -123,7 +123,9 @@ def test_an_old_torch_is_warned_that_the_shim_needs_a_newer_one(tmp_path):
 
 
 def test_the_reason_for_the_shim_names_its_line_and_a_remedy(tmp_path):
-    code, fixed = migrated(tmp_path, BEFORE.replace("amp.master_params(optimizer)", "model.parameters()"))
+    code, fixed = migrated(
+        tmp_path, BEFORE.replace("amp.master_params(optimizer)", "model.parameters()")
+    )
     [reason] = [note for note in fixed.notes if note.code == "APEX002"]
     assert "clip_grad_norm_" in code.splitlines()[reason.line - 1]
     assert "to go native, use `amp.master_params(optimizer)`" in reason.message
@@ -232,4 +234,6 @@ def test_an_internal_that_the_shim_lacks_needs_a_person(tmp_path):
 )
 def test_what_is_not_apex_is_left_alone(tmp_path, files):
     files = {**files, "b.py": ""}
-    assert training.migrate(tmp_path, files, targets=["b.py", *files.keys() & {"a.py"}]).files == files
+    assert (
+        training.migrate(tmp_path, files, targets=["b.py", *files.keys() & {"a.py"}]).files == files
+    )

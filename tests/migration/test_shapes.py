@@ -7,7 +7,8 @@ import pytest
 from tests import harness
 from tests.migration import training
 
-CASES = harness.load(Path(__file__).with_name("cases") / "shapes.toml")
+FOLDER = Path(__file__).with_name("cases")
+CASES = harness.load(FOLDER / "shapes.toml", FOLDER / "precision.toml")
 
 
 @pytest.mark.parametrize("case", CASES)

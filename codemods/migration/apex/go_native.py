@@ -59,7 +59,8 @@ def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelli
     backwards = [read_backward(call, program) for call in called["scale_loss"]]
     training = Training(program, setups, backwards, answers)
     levels.check_master_weights(training)
-    _check_order(training)
+    for call in () if training.optimizers else training.casts.plain_backward_passes():
+        raise Obstacle(call, "the model trains although amp has no optimizer")
 
     is_cast = any(setup.casts_model for setup in setups)
     outside = levels.needs_float32_outputs(training) if is_cast else None
@@ -119,16 +120,6 @@ def _check_private_names(program: Program) -> None:
             for node in nodes:
                 if last_name(node) == name or is_constant(node, name):
                     raise Obstacle(node, f"`{name}` is private to apex, and has no native form")
-
-
-def _check_order(training: Training) -> None:
-    """In a notebook, a loop may stand above the cell that it relies on."""
-    casts = training.casts
-    for backward in training.backwards:
-        if not casts.activity.may_be_on(backward.statement):
-            raise Obstacle(backward.statement, "no `initialize` is seen to run before this")
-    for call in () if training.optimizers else casts.plain_backward_passes():
-        raise Obstacle(call, "the model trains although amp has no optimizer")
 
 
 def _wrappers(setup: Setup, spelling: Spelling) -> dict[ast.expr, Code]:
