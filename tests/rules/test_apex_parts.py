@@ -64,6 +64,7 @@ TORCH = [
     f"{ADAM})\nnet.load_state_dict(saved)\ntorch.optim.lr_scheduler.StepLR(o, 1)",
     f"{ADAM})\ns = torch.amp.GradScaler()\ntorch.autocast('cuda', torch.float16)\ns.step(o)",
     f"{NORM}(3)\nisinstance(layer, (torch.nn.LayerNorm, {NORM}))",
+    f"{ADAM})\nx = x.float() if x.dtype == torch.float16 else x",
     f"{NORM}(3)\n'LayerNorm' in type(layer).__name__",
     f"import transformers\n{NORM}(3)\ntransformers.BertTokenizer()",
     f"{CONVERT}net.bn.eval()\ntorch.optim.SGD(net.parameters())",
@@ -134,3 +135,19 @@ def test_what_still_speaks_of_apex_is_named(tmp_path):
         ("train.py", 1),
         ("train.py", 2),
     ]
+
+
+def test_a_handler_that_does_other_work_outlives_the_migration(tmp_path):
+    guard = "try:\n    from apex import amp\nexcept ImportError:\n    os.system('unzip a.zip')\n"
+    loop = """\
+net = torch.nn.Linear(1, 1)
+net, opt = amp.initialize(net, torch.optim.SGD(net.parameters()))
+with amp.scale_loss(net(x), opt) as scaled:
+    scaled.backward()
+opt.step()
+"""
+    result = harness.fix(tmp_path, {"train.py": f"import os, torch\n{guard}{loop}"}, "APEX")
+    assert guard in result.files["train.py"]
+    assert "GradScaler" in result.files["train.py"]
+    [left] = result.remaining
+    assert "its handler does other work" in left.message

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from codemods.edits import Unwrap
 from codemods.findings import Fix
 from codemods.migration.apex import folding, probes
+from codemods.migration.apex.guards import guard_of
 from codemods.migration.patch import Patch
 from codemods.program.exports import is_used_outside
 from codemods.program.module import Module
+from codemods.program.notebooks import sharing_variables
 from codemods.program.program import Program
 from codemods.program.scopes import Function, Scope, Try, bound_name
 from codemods.program.syntax import calls_under, is_constant, is_pure, is_store, last_name
@@ -93,8 +95,7 @@ def _fold_constant(variable: _Variable, before: Module, patch: Patch) -> bool:
         value = _new_value(variable, before, program)
     if value is None:
         return False
-    reads = program.references(last)
-    tests = [program.call_of(n) if isinstance(last, Function) else n for n in reads]
+    tests = [_test_at(program, read, variable) for read in program.references(last)]
     targets = program.project.targets
     ours = [test for test in tests if test and program.module(test).path in targets]
     folding.fold(dict.fromkeys(ours, value), patch)
@@ -102,6 +103,13 @@ def _fold_constant(variable: _Variable, before: Module, patch: Patch) -> bool:
         for node in (*variable.bindings, *_imports_of(program, variable)):
             patch.remove(node if isinstance(node, ast.alias) else program.statement(node))
     return bool(patch.edits)
+
+
+def _test_at(program: Program, read: ast.expr, variable: _Variable) -> ast.expr | None:
+    """The expression that has the constant's value, unless its file also binds the name."""
+    if program.qualified(read) or not set(program.definitions(read)) <= set(variable.bindings):
+        return None
+    return program.call_of(read) if isinstance(variable.bindings[-1], Function) else read
 
 
 def _new_value(variable: _Variable, before: Module, program: Program) -> bool | None:
@@ -159,6 +167,8 @@ def _is_public(program: Program, variable: _Variable) -> bool:
         return True
     if any(program.module(node).path.stem == "__init__" for node in homes):
         return True
+    if sharing_variables(program.project, program.module(homes[0]).path):
+        return True
     texts = (node for module in program.mentioning(name) for node in module.nodes(ast.Constant))
     declared = (n for s in program.module(homes[0]).nodes(ast.Global) for n in s.names)
     return name in declared or any(is_constant(text, name) for text in texts)
@@ -203,7 +213,7 @@ def _is_looked_up(program: Program, binding: ast.AST) -> bool:
 def _can_go(program: Program, binding: ast.AST) -> bool:
     """Whether a binding does nothing but bind its name."""
     if isinstance(binding, ast.alias):
-        return not _runs_project_code(program, binding)
+        return not (guard_of(program, binding) or _runs_project_code(program, binding))
     value = program.assigned(binding)
     return _is_plain_target(program.module(binding), binding) and bool(value and is_pure(value))
 

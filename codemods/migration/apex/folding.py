@@ -19,21 +19,22 @@ def fold(answers: Mapping[ast.expr, bool], patch: Patch) -> None:
     program = patch.program
     for test in answers:
         whole = test
-        while isinstance(parent := program.parent(whole), ast.BoolOp) or _is_not(parent):
+        while is_tested(program, whole) and (
+            isinstance(parent := program.parent(whole), ast.BoolOp) or _is_not(parent)
+        ):
             assert isinstance(parent, ast.expr)
             whole = parent
-        if parent is None or patch.is_settled(whole) or patch.is_settled(parent):
+        parent = program.parent(whole)
+        if parent is None or patch.is_settled(whole):
             continue
         new = simplified(whole, answers)
         if is_tested(program, whole):
-            _put(whole, parent, ast.Constant(True) if _is_tautology(new) else new, patch)
-        elif _keeps_value(whole, answers):
+            if not patch.is_settled(parent):
+                _put(whole, parent, ast.Constant(True) if _is_tautology(new) else new, patch)
+        elif isinstance(parent, ast.BoolOp) and whole is test:
+            _drop_operands(parent, answers, patch)
+        elif isinstance(new, ast.UnaryOp | ast.Constant):
             patch.add(Replace(whole, _code(new)))
-        elif isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And):
-            code = _code(new)
-            patch.add(Replace(whole, code._replace(template=f"bool({code.template})")))
-        else:
-            patch.add(Replace(test, repr(answers[test])))
 
 
 def is_tested(program: Program, node: ast.expr) -> bool:
@@ -57,19 +58,25 @@ def _is_tautology(node: ast.expr) -> bool:
     return False
 
 
-def _keeps_value(old: ast.expr, answers: Mapping[ast.expr, bool]) -> bool:
-    """``True and x`` is ``x``, but ``x and True`` is that only if ``x`` is a boolean."""
-    if not isinstance(old, ast.BoolOp):
-        return True
-    values = [simplified(value, answers) for value in old.values]
-    is_decided = isinstance(simplified(old, answers), ast.Constant)
-    if values[-1] is old.values[-1] and not is_decided:
-        return True
-    return is_constant(values[0], isinstance(old.op, ast.Or)) or all(map(_is_boolean, values))
+def _drop_operands(chain: ast.BoolOp, answers: Mapping[ast.expr, bool], patch: Patch) -> None:
+    """For an ``and`` or an ``or`` whose value is used: ``True and x`` is ``x``.
 
-
-def _is_boolean(node: ast.expr) -> bool:
-    return isinstance(node, ast.Compare) or _is_not(node) or is_constant(node, True, False)
+    ``x and True`` becomes ``bool(x)``, which gives False for any other false value.
+    """
+    if patch.is_settled(chain):
+        return
+    decisive = isinstance(chain.op, ast.Or)
+    kept: list[ast.expr] = []
+    for value in chain.values:
+        if value not in answers:
+            kept.append(value)
+        elif answers[value] == decisive or value is chain.values[-1]:
+            kept.append(ast.Constant(answers[value]))
+            break
+    is_cast = len(kept) > 1 and not decisive and is_constant(kept[-1], True)
+    kept = kept[:-1] if is_cast else kept
+    code = _code(ast.BoolOp(chain.op, kept))
+    patch.add(Replace(chain, code._replace(template=f"bool({code.template})") if is_cast else code))
 
 
 def _put(old: ast.expr, parent: ast.AST, new: ast.expr, patch: Patch) -> None:

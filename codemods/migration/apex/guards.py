@@ -179,11 +179,12 @@ def _has_remarks(program: Program, guard: Guard) -> bool:
 
 def keeps_for_other_work(guard: Guard, patch: Patch) -> bool:
     """Whether a guard must stay as it is. If so, this also tells the user."""
-    if call := other_work(patch.program, guard.fallback):
-        patch.note(
-            call,
-            "this runs only where apex is missing, so the guarded import of apex was left in; "
-            "move what you still need out of the handler, and delete the rest",
+    call = other_work(patch.program, guard.fallback)
+    if call:
+        patch.unsolved(
+            guard.imports[0],
+            "this import of apex was left in, because its handler does other work; move what you "
+            "still need out of the handler, and delete the `try`",
         )
     return call is not None
 

@@ -9,10 +9,12 @@ from codemods.findings import Finding
 from codemods.migration.apex import folding, guards, probes
 from codemods.migration.apex.parts.groups import Group, groups
 from codemods.migration.patch import Patch
+from codemods.program.module import Module
+from codemods.program.names import within
 from codemods.program.program import Program
 
 _STAYS = (
-    "the program still imports other parts of apex, so this test for apex stays; check that it "
+    "the program still uses other parts of apex, so this test for apex stays; check that it "
     "does not switch mixed precision off"
 )
 
@@ -21,6 +23,7 @@ def answer(program: Program, code: str) -> Iterator[Finding]:
     modules = program.mentioning("apex")
     found = [group for module in modules for group in groups(program, module)]
     needs_apex = not all(group.is_probe or group.has_fallback for group in found)
+    needs_apex |= any(_names_apex(program, module) for module in modules)
     for module in modules:
         answers = probes.in_module(program, module)
         guarded = [group for group in found if group.module is module and _asks_for_apex(group)]
@@ -32,6 +35,18 @@ def answer(program: Program, code: str) -> Iterator[Finding]:
         elif (patch := _answered(program, answers, guarded)).edits:
             fix = patch.finish("removed a test for apex, which the program no longer needs")
             yield module.finding(places[0], code, "apex is no longer needed", fix)
+
+
+def _names_apex(program: Program, module: Module) -> bool:
+    """Whether it asks for apex by a string, as ``import_module`` and some trainers take."""
+    known = probes.in_module(program, module)
+    return any(
+        isinstance(text.value, str)
+        and within(text.value, "apex")
+        and (call := program.call_around(text)) is not None
+        and not (call in known or program.parent(call) in known)
+        for text in module.nodes(ast.Constant)
+    )
 
 
 def _asks_for_apex(group: Group) -> bool:

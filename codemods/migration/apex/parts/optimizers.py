@@ -127,7 +127,8 @@ def _half_weights(calls: Calls) -> Iterator[ast.AST]:
         for node in program.named(name):
             call = program.call_around(node)
             is_autocast = call is not None and program.qualified(call.func).endswith(".autocast")
-            if program.qualified(node) in _HALF_TYPES and not is_autocast:
+            is_test = isinstance(program.parent(node), ast.Compare)
+            if program.qualified(node) in _HALF_TYPES and not (is_autocast or is_test):
                 yield node
     for name in ("network_to_half", "convert_network", "convert_module", "FP16Model", "tofp16"):
         yield from (use.node for use in uses_in(program, name))
