@@ -25,7 +25,8 @@ class Flow:
 
     ``derive`` gives the expression that stands for the same object as one that holds it, such as
     ``model.cuda()`` for ``model``. If ``is_nested``, a holder may also be a container of such
-    objects, so whatever is taken out of it is a holder too.
+    objects, so whatever is taken out of it is a holder too. It is followed no further than
+    where it ``ends``.
     """
 
     def __init__(
@@ -33,8 +34,9 @@ class Flow:
         calls: Calls,
         derive: Callable[[ast.expr], ast.expr | None] = lambda node: None,
         is_nested: bool = False,
+        ends: Callable[[ast.expr], bool] = lambda node: False,
     ) -> None:
-        self.is_nested = is_nested
+        self.is_nested, self.ends = is_nested, ends
         self.calls, self.program, self.derive = calls, calls.program, derive
         #: The expressions that may be the object, in the order found.
         self.holders: dict[ast.expr, None] = {}
@@ -61,7 +63,7 @@ class Flow:
                     (self.doubtful.add if doubtful else self.doubtful.discard)(node)
                 elif len(keys) == 1 and not doubtful:
                     self.containers.add(node)
-                steps = self._used(node, keys)
+                steps = iter(()) if self.ends(node) else self._used(node, keys)
             else:
                 steps = self._stored(node, keys)
             self._guessing = False

@@ -25,13 +25,17 @@ from codemods.program.syntax import (
     last_name,
     parts,
     position,
+    root,
 )
+from codemods.torch_api import precision
 from codemods.training.activity import Activity
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.half_values import HalfValues, halved_by_hand
 from codemods.training.loop import Backward
 from codemods.training.obstacle import Obstacle
 from codemods.training.operations import Operations
+
+_MANY = 4
 
 
 def is_backward(node: ast.expr) -> bool:
@@ -63,10 +67,14 @@ class Casts:
         self.marks: dict[ast.stmt, list[ast.expr]] = {}
         #: The operands of operations that no statement of a driver leads to.
         self.uncovered: list[ast.expr] = []
-        self.half = HalfValues(ops, self.half_inputs)
+        #: The outputs that are widened once, in place of many blocks further on.
+        self.widened: list[ast.expr] = []
         self._mark()
         while more := self._more_drivers():
             self.drivers |= dict.fromkeys(more)
+            self._mark()
+        self.widened += filter(None, map(self._piece_worth_widening, self._candidates))
+        if self.widened:
             self._mark()
         self._check_losses()
 
@@ -150,6 +158,7 @@ class Casts:
 
     def _mark(self) -> None:
         self.activity = Activity(self.runs, self.drivers)
+        self.half = HalfValues(self.ops, self.half_inputs, self.widened)
         self.marks.clear()
         self._candidates = {
             statement: [node for node in expressions(statement) if self._runs_here(node)]
@@ -209,7 +218,9 @@ class Casts:
                     for call in nodes
                     if routine in self._below(call)
                 ]
-                is_torch = self.ops.name(use) or self.ops.models.callee(use)
+                is_torch = isinstance(use, ast.Call) and (
+                    self.ops.name(use) or self.ops.models.callee(use)
+                )
                 if is_torch and not leading and routine not in inside and routine in self.live:
                     self.uncovered.append(node)
             for caller, reason in (
@@ -217,6 +228,22 @@ class Casts:
             ):
                 if reason not in self.marks.setdefault(caller, []):
                     self.marks[caller].append(reason)
+
+    def _piece_worth_widening(self, statement: ast.stmt) -> ast.expr | None:
+        """Like ``outputs[0].view(n, -1)``, if many sums follow and nothing else reads ``outputs``."""
+        if not (isinstance(statement, ast.Assign) and statement.value in self.half.flow.holders):
+            return None
+        whole = root(value := statement.value)
+        steps = (node for node in parts(value) if self.program.contains(node, whole))
+        is_piece = all(
+            last_name(node) in ("", *precision.RESHAPES) for node in steps if node != whole
+        )
+        stores = self.program.definitions(whole)
+        if not (is_piece and len(stores) == 1 and self.program.references(stores[0]) == [whole]):
+            return None
+        uses = [use for _, use in HalfValues(self.ops, [value]).uses()]
+        marked = {self.program.statement(use) for use in uses} & self.marks.keys()
+        return value if len(marked) >= _MANY and not any(map(self.ops.may_lower, uses)) else None
 
     def _list_below(self, node: ast.expr) -> frozenset[Code]:
         return frozenset(self.calls.below([node]))
@@ -298,4 +325,6 @@ class Casts:
         marked = (
             n for s, reasons in self.marks.items() if self.is_in_iteration(s) for n in reasons
         )
-        return HalfValues(self.ops, [*self.half_inputs, *filter(self.ops.is_used, marked)])
+        return HalfValues(
+            self.ops, [*self.half_inputs, *filter(self.ops.is_used, marked)], self.widened
+        )

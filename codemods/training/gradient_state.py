@@ -183,6 +183,12 @@ class GradientWalk(ProgramWalk[Grads]):
         self.jump(ast.Raise, _changed(states, SCALED, Grads.UNSCALED))
         return _changed(states, {*_PENDING, Grads.OTHER}, Grads.STEPPED)
 
+    def is_after_training(self, read: ast.expr) -> bool:
+        """Whether it meets only what a loop left over. Unknown code is not taken to read that."""
+        is_outside = not self.effects.iterations.contains(read)
+        met = self.reads[read] & SCALED
+        return met == {Grads.LEFTOVER} or (is_outside and Grads.FRESH not in met)
+
     def _may_step(self, node: ast.expr) -> bool:
         """A step by unknown code does no harm while no scaled gradients are waiting."""
         return self.effects.may_step(node, self.optimizer) and not self.runs.is_off(node)

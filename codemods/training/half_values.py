@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from codemods.program.syntax import arguments, is_constant, is_load, items, last_name, receiver
 from codemods.program.values import Flow
@@ -20,10 +20,19 @@ _GIVE_FLOAT32 = (
 class HalfValues:
     """An expression is in it if it may be a float16 tensor, or a container of one."""
 
-    def __init__(self, ops: Operations, sources: Iterable[ast.AST] = ()) -> None:
+    def __init__(
+        self, ops: Operations, sources: Iterable[ast.AST] = (), widened: Collection[ast.expr] = ()
+    ) -> None:
         self.ops, self.calls, self.program = ops, ops.calls, ops.program
-        self.flow = Flow(self.calls, self._derived, is_nested=True)
+        self.widened = widened
+        self.flow = Flow(self.calls, self._derived, is_nested=True, ends=self._ends)
         self.add(sources)
+
+    def _ends(self, node: ast.expr) -> bool:
+        """A tensor that is multiplied in place keeps its own dtype."""
+        parent = self.program.parent(node)
+        is_factor = isinstance(parent, ast.AugAssign) and isinstance(parent.op, ast.Mult | ast.Div)
+        return is_factor or node in self.widened
 
     def __contains__(self, node: ast.AST | None) -> bool:
         return node in self.flow.holders or node in self.flow.containers

@@ -24,6 +24,8 @@ class Setup:
     init_scale: ast.expr | None = None
     #: The least and the greatest loss scale.
     bounds: tuple[float | None, float | None] = (None, None)
+    #: Whether the model only predicts, with all its weights in float16.
+    halves_model: bool = False
     #: Whether the program has no mixed precision yet, and ``call`` makes its optimizer.
     is_added: bool = False
 

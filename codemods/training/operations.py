@@ -42,6 +42,8 @@ class Operations:
 
     def runs_model(self, node: ast.expr) -> bool:
         callee = self.models.callee(node)
+        if isinstance(node, ast.Call) and self._rebuilds_model(node):
+            return False
         if callee is Callee.PART and isinstance(node, ast.Call):
             return self.is_used(node) or self.models.is_module(node.func)
         return callee is Callee.MODEL or self._lends_model(node)
@@ -56,16 +58,22 @@ class Operations:
         ):
             return False
         is_given = any(value in self.models for value in arguments(node))
+        return is_given and not libraries.is_class(last_name(node))
+
+    def _rebuilds_model(self, node: ast.expr) -> bool:
+        """Like ``model = load(model, path)``."""
         parent = self.program.parent(node)
         targets = parent.targets if isinstance(parent, ast.Assign) else []
-        is_rebuilt = any(same(target, value) for target in targets for value in arguments(node))
-        return is_given and not (is_rebuilt or libraries.is_class(last_name(node)))
+        given = (value for value in self.operands(node) if value in self.models)
+        return bool(targets) and any(same(target, value) for value in given for target in targets)
 
     def may_lower(self, node: ast.expr) -> bool:
         """Whether apex may have run it, or something inside it, in float16."""
         if self.name(node) in precision.LOWERED or self.runs_module(node):
             return True
         if not (isinstance(node, ast.Call) and arguments(node) and self.is_used(node)):
+            return False
+        if self._rebuilds_model(node):
             return False
         is_method = receiver(node) is not None and not self.calls.library(node)
         return self.models.callee(node) is Callee.VALUE or (

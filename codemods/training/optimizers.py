@@ -51,7 +51,9 @@ def find_optimizers(backwards: Sequence[Backward], runs: AmpRuns) -> list[Optimi
     for optimizer in found:
         optimizer.steps.sort(key=position)
         if not (optimizer.backwards and optimizer.steps):
-            for call in optimizer.handed[-1:]:
+            for call in (
+                c for c in optimizer.handed if not libraries.is_known(runs.calls.library(c))
+            ):
                 raise handed_away(call)
             missing = "`step()`" if optimizer.backwards else "scaled backward pass"
             raise Obstacle(

@@ -141,7 +141,7 @@ def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> li
         )
     return [
         node
-        for node in dict.fromkeys([*found, *casts.uncovered])
+        for node in dict.fromkeys([*found, *casts.uncovered, *casts.widened])
         if casts.is_alive(node) and not casts.runs.is_off(node)
     ]
 

@@ -105,13 +105,12 @@ class _Planner:
         return any(made in self.calls.origins.of(mark.value) for mark in nearby)
 
     def _next_read(self, walk: GradientWalk, plan: Unscaling) -> ast.expr | None:
-        """Once a loop has ended, only a read that we can see counts."""
         return next(
             (
                 read
-                for read, states in walk.reads.items()
+                for read in walk.reads
                 if not any(self.program.contains(clip, read) for clip in plan.clips)
-                and (states & SCALED != {Grads.LEFTOVER} or self._is_seen(read))
+                and (not walk.is_after_training(read) or self._is_seen(read))
             ),
             None,
         )

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests import harness
 from tests.migration import training
 
 BEFORE = """\

@@ -65,13 +65,15 @@ def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelli
     is_cast = any(setup.casts_model for setup in setups)
     outside = levels.needs_float32_outputs(training) if is_cast else None
     casts_forward = outside is not None
+    if outside or any(setup.halves_model for setup in setups):
+        levels.check_models_are_listed(training)
     if outside:
         levels.check_models_can_cast_themselves(training)
         patch.note(outside, "at O2 this ran in float32, so at O2 only the model is under autocast")
     emptied = [
         program.statement(setup.call)
         for setup in setups
-        if remove_setup(setup, _wrappers(setup, spelling) if casts_forward else {}, patch)
+        if remove_setup(setup, _wrappers(setup, casts_forward, spelling), patch)
     ]
     regions = Regions(training.casts)
     if not any("O1" in s.levels or (s.casts_model and not casts_forward) for s in setups):
@@ -122,9 +124,10 @@ def _check_private_names(program: Program) -> None:
                     raise Obstacle(node, f"`{name}` is private to apex, and has no native form")
 
 
-def _wrappers(setup: Setup, spelling: Spelling) -> dict[ast.expr, Code]:
-    if not setup.casts_model:
-        return {}
+def _wrappers(setup: Setup, casts_forward: bool, spelling: Spelling) -> dict[ast.expr, Code]:
+    model = "{0}.half()" if setup.halves_model else "{0}"
+    if not (setup.casts_model and casts_forward):
+        return {node: Code(model, (node,)) for node in items(setup.models) if setup.halves_model}
     quote = spelling.quote(setup.call)
     terms = terms_of_setup(setup, spelling.patch.program.cached(Calls))
     tests = [render([term for term in terms if term.kind != "not O0"], quote)]
@@ -136,7 +139,7 @@ def _wrappers(setup: Setup, spelling: Spelling) -> dict[ast.expr, Code]:
     enabled = enabled and ", enabled=" + unparse(ast.parse(enabled, mode="eval").body, quote)
     option = enabled.replace("{", "{{").replace("}", "}}")
     helper = spelling.helper("autocast_forward", setup.call)
-    return {model: Code(f"{helper}({{0}}{option})", (model,)) for model in items(setup.models)}
+    return {node: Code(f"{helper}({model}{option})", (node,)) for node in items(setup.models)}
 
 
 def _keep_precision(

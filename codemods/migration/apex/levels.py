@@ -17,7 +17,7 @@ from codemods.program.program import closure
 from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver
 from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
-from codemods.training.gradient_state import SCALED, Conflict, Grads
+from codemods.training.gradient_state import Conflict
 from codemods.training.half_values import HalfValues
 from codemods.training.loop import LEVELS, Setup
 from codemods.training.models import Callee
@@ -32,7 +32,7 @@ _AS_GOOD_IN_HALF = precision.RESHAPES.union(
     precision.FLOAT_UNDER_APEX,
     dir(str),
     "abs append cat cpu extend get items kthvalue max mean min pop relu save sort stack".split(),
-    "add_scalar topk values where".split(),
+    "add_scalar isnan set_postfix topk values where".split(),
 )
 _SAFE_FACTORS = (1e-3, 100.0)
 
@@ -64,9 +64,9 @@ def check_master_weights(training: Training) -> None:
 
 def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects = training.calls, training.effects
-    for read, states in plan.walk.reads.items():
+    for read in plan.walk.reads:
         below = (node for code in calls.below([read]) for node in calls.body(code))
-        is_over = states & SCALED == {Grads.LEFTOVER}
+        is_over = plan.walk.is_after_training(read)
         for node in (read, *below):
             is_unknown = not is_over and effects.is_given_parameters(node)
             if not (is_unknown or effects.uses_gradients(node)):
@@ -134,12 +134,15 @@ def needs_float32_outputs(training: Training) -> ast.expr | None:
         if is_lowered or ops.name(node) in precision.LOWERED_BY_AUTOCAST:
             return node
     inside = {node for code in casts.forwards for node in calls.body(code)} - set(outside)
-    uses = ((node, use) for node, use in casts.half.uses() if use not in inside)
-    return next((use for node, use in uses if _is_worse_in_half(node, use, training)), None)
+    outputs = HalfValues(ops, (node for node in outside if ops.runs_model(node)), casts.widened)
+    uses = ((node, use) for node, use in outputs.uses() if use not in inside)
+    return next(
+        (use for node, use in uses if _is_worse_in_half(node, use, outputs, training)), None
+    )
 
 
-def _is_worse_in_half(node: ast.expr, use: ast.expr, training: Training) -> bool:
-    ops, half = training.ops, training.casts.half
+def _is_worse_in_half(node: ast.expr, use: ast.expr, half: HalfValues, training: Training) -> bool:
+    ops = training.ops
     if training.runs.is_off(use) or not training.casts.is_alive(use):
         return False
     if isinstance(use, ast.BinOp):
@@ -159,6 +162,12 @@ def _is_worse_in_half(node: ast.expr, use: ast.expr, training: Training) -> bool
     return bool(training.calls.library(use)) and ops.effects.is_unknown(use)
 
 
+def check_models_are_listed(training: Training) -> None:
+    for node in training.models.given:
+        if any(isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(node)):
+            raise Obstacle(node, "at this level each of these models is cast", "write the list out")
+
+
 def check_models_can_cast_themselves(training: Training) -> None:
     """``autocast_forward`` only reaches ``forward``, and its class cannot be pickled."""
     program, casts = training.program, training.casts
@@ -169,9 +178,6 @@ def check_models_can_cast_themselves(training: Training) -> None:
             and program.routine(use) not in casts.forwards
         ):
             raise Obstacle(node, "at O2 this float16 tensor met float16 weights outside `forward`")
-    for node in training.models.given:
-        if any(isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(node)):
-            raise Obstacle(node, "at O2 each of these models is cast", "write the list out")
     for node in training.models.flow.exits:
         call = program.call_around(node)
         if call and training.calls.library(call) in ("torch.save", "pickle.dump", "pickle.dumps"):
@@ -188,7 +194,7 @@ def check_models_can_cast_themselves(training: Training) -> None:
 
 
 def note_level(setup: Setup, patch: Patch) -> None:
-    if setup.casts_model:
+    if setup.casts_model and not setup.halves_model:
         levels = (
             "O2 and O3 now keep" if setup.levels == LEVELS else f"{max(setup.levels)} now keeps"
         )

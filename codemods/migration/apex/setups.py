@@ -57,7 +57,8 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
         scale = None
     bounds = _bound(named.get("min_loss_scale"), calls), _bound(named.get("max_loss_scale"), calls)
     models, enabled = named["models"], named.get("enabled")
-    return Setup(call, models, optimizers, enabled, level, levels, scale, bounds=bounds)
+    halves = levels == {"O3"} and not named.keys() & {"enabled", "keep_batchnorm_fp32"}
+    return Setup(call, models, optimizers, enabled, level, levels, scale, None, bounds, halves)
 
 
 def _bound(value: ast.expr | None, calls: Calls) -> float | None:

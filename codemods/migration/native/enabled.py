@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -134,10 +134,16 @@ def _means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> b
     return meanings[0] == meanings[1]
 
 
-def render(terms: Iterable[Term], quote: str) -> str | None:
+def render(terms: Sequence[Term], quote: str) -> str | None:
     """The code of the conditions together, or None if they always hold."""
     conditions = (_expression(term) for term in terms if not term.is_option)
     values = {ast.dump(value): value for value in conditions}
+    for level in (
+        term.node
+        for term in terms
+        if term.kind == "O1" and not isinstance(term.node, ast.Constant | ast.IfExp)
+    ):
+        values.pop(ast.dump(_level_test(level, is_o1=False)), None)  # That follows from it.
     nodes = [value for value in values.values() if not is_constant(value, True)]
     if any(is_constant(node, False) for node in nodes):
         return "False"

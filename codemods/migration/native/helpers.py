@@ -5,6 +5,10 @@ file, and ``$to_float32`` is another of these functions.
 """
 
 TEMPLATES = {
+    "upcast": """\
+def $name(tensor):
+    return tensor.float() if tensor.dtype == $torch.$dtype else tensor
+""",
     "to_float32": '''\
 def $name(value):
     """Widen the $dtype tensors in a value, and leave all else as it is."""

@@ -64,12 +64,17 @@ class Operands:
             if self._is_float(node):
                 self.patch.add(Replace(node, Code("{0}.float()", (node,))))
             else:
-                helper = self.spelling.helper("to_float32", node)
+                is_used_as_one = self.ops.name(self._use(node)) in ("cpu", "numpy")
+                is_tensor = is_used_as_one or self.ops.name(node) in ("detach", "triu", "view")
+                helper = self.spelling.helper("upcast" if is_tensor else "to_float32", node)
                 self.patch.add(Replace(node, Code(f"{helper}({{0}})", (node,))))
 
-    def _is_float(self, node: ast.expr) -> bool:
+    def _use(self, node: ast.expr) -> ast.Call | None:
         parent = self.program.parent(node)
-        use = self.program.call_around(node) or (parent and self.program.call_of(parent))
+        return self.program.call_around(node) or (parent and self.program.call_of(parent))
+
+    def _is_float(self, node: ast.expr) -> bool:
+        use = self._use(node)
         floats = precision.NEED_FLOATS | precision.FLOAT_UNDER_APEX
         if (
             isinstance(use, ast.Call)
