@@ -14,6 +14,7 @@ from codemods.files import storage
 from codemods.files.notebook import Notebook, Script, file_of
 from codemods.files.source import Cell, Source
 from codemods.findings import FALLBACK, MIGRATION, FileError, Finding, Message, Place, render
+from codemods.migration.apex.parts.plan import does_without_apex
 from codemods.program.imports import files_importing
 from codemods.program.project import Project
 
@@ -102,6 +103,7 @@ def _importers(runs: Sequence[Run], package: str) -> list[Path]:
             for run in runs
             for path in files_importing(run.project, package)
             if path in run.project.targets or path not in targets
+            if package != "apex" or not does_without_apex(run.project, path)
         }
     )
 

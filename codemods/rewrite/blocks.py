@@ -101,6 +101,8 @@ class Blocks:
         self._wrap(slots, indent)
         _close_gaps(slots, isinstance(original, cst.Module))
         body, footer = _attach([line for slot in slots for line in slot])
+        if isinstance(original, cst.Module):
+            body = _set_off_definitions(slots, body)
         if not body:
             self.emptied.add(original)
             body, footer = [cst.SimpleStatementLine([cst.Pass()], leading_lines=footer)], []
@@ -196,6 +198,23 @@ def _close_gaps(slots: Sequence[_Slot], top_level: bool) -> None:
             carried, slot.gap = slot.gap, []
     if carried and any(line.comment for line in carried):
         slots[-1].gap = carried
+
+
+def _set_off_definitions(slots: Sequence[_Slot], body: list[Statement]) -> list[Statement]:
+    """Two blank lines on either side of a new function or class at the top level."""
+    inserted = {line for slot in slots for line in (*slot.before, *slot.after)}
+    statements = [line for slot in slots for line in slot if not isinstance(line, cst.EmptyLine)]
+    is_new = [s in inserted and isinstance(s, cst.FunctionDef | cst.ClassDef) for s in statements]
+    gap = [cst.EmptyLine(indent=False)] * 2
+    spaced = body[:1]
+    for index, statement in enumerate(body[1:], start=1):
+        lines = list(statement.leading_lines)
+        if is_new[index - 1]:
+            lines = [*gap, *dropwhile(lambda line: not line.comment, lines)]
+        if is_new[index]:
+            lines = [*reversed([*dropwhile(lambda line: not line.comment, lines[::-1])]), *gap]
+        spaced.append(statement.with_changes(leading_lines=lines))
+    return spaced
 
 
 def _attach(lines: Sequence[Line]) -> tuple[list[Statement], list[cst.EmptyLine]]:

@@ -131,6 +131,12 @@ def planned(folder, monkeypatch):
     return folder
 
 
+def test_an_import_with_a_fallback_is_no_need_for_apex(folder):
+    norm = "try:\n    from apex.normalization import FusedLayerNorm as Norm\nexcept ImportError:\n"
+    folder.write({"a.py": "from apex import amp\n", "b.py": f"{norm}    from mine import Norm\n"})
+    assert "The project needs neither apex nor amp-shim." in folder.run(".").stdout
+
+
 def test_summary_groups_what_happened_at_the_lines_as_written(planned):
     result = planned.run(".")
     assert result.stdout == (

@@ -28,6 +28,14 @@ def out_of_place(find):
 
 
 CASES = {
+    "new function in place of a removed import": (
+        "import a\n\nimport b\n# next\nrun()\n",
+        lambda find: [
+            Remove(find("import b")),
+            Insert(find("import b"), "\n\ndef f():\n    pass", after=True),
+        ],
+        "import a\n\n\ndef f():\n    pass\n\n\n# next\nrun()\n",
+    ),
     "part that needs parentheses": (
         "a *= b + c  # why\n",
         out_of_place,

@@ -17,6 +17,7 @@ from codemods.migration.apex.parts.uses import Import, Use, apex_imports, is_amp
 from codemods.program import conditions
 from codemods.program.exports import is_used_outside
 from codemods.program.program import Program, closure
+from codemods.program.project import Project
 from codemods.program.syntax import argument, is_load
 from codemods.training.obstacle import Obstacle
 
@@ -42,6 +43,14 @@ class Plan:
 def is_settled(group: Group) -> bool:
     """Whether the code already does the right thing both with a current apex and without one."""
     return group.is_probe or (group.has_fallback and not group.uses_removed_part)
+
+
+def does_without_apex(project: Project, path: Path) -> bool:
+    """Whether a file that imports apex has a fallback for all that it takes from it."""
+    program, module = Program(project, [path]), project.try_module(path)
+    found = list(groups(program, program.add(module))) if module else []
+    gaps = (gap for group in found for item in group.imports for gap in item.gaps)
+    return bool(found) and all(map(is_settled, found)) and not any(map(is_amp, gaps))
 
 
 def plan(group: Group, options: Options) -> Plan:
