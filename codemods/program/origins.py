@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -74,7 +75,8 @@ class Origins:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.sites = program.cached(CallSites)
-        self._get = Solver().get
+        self._get = Solver(bounded=(self._value, self._items)).get
+        self._added_to = cache(self._list_additions)
 
     def of(self, node: ast.AST) -> list[Origin]:
         """Empty in code that nothing calls."""
@@ -184,14 +186,20 @@ class Origins:
                 yield meaning if isinstance(meaning, str) else node
             elif isinstance(meaning.node, ast.Name | ast.arg):
                 yield from self.of(meaning.node)
-                yield from self._additions(program.references(meaning.node))
+                yield from self._added_to(meaning.node)
             else:
                 yield meaning.node
         if not meanings and isinstance(node, ast.Attribute):
             yield from self._attribute(node.value, node.attr, node)
-            yield from self._additions(program.attributes(node.attr))
+            yield from self._added_to(node.attr)
         elif not meanings:
             yield node
+
+    def _list_additions(self, holder: ast.AST | str) -> list[Added]:
+        """To a variable, or to any attribute of a name."""
+        if isinstance(holder, str):
+            return list(self._additions(self.program.attributes(holder)))
+        return list(self._additions(self.program.references(holder)))
 
     def _additions(self, mentions: Iterable[ast.expr]) -> Iterator[Added]:
         for node in mentions:

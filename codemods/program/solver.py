@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 ItemT = TypeVar("ItemT")
 _Key: TypeAlias = tuple[Callable[..., Iterable[Any]], tuple[Hashable, ...]]
+
+_LIMIT = 80
 
 
 class Solver:
@@ -15,9 +18,13 @@ class Solver:
 
     Asked from outside, the answer is complete. Inside an equation it is what is known so far, and
     the equation runs again when that grows. Items keep the order in which they were found.
+
+    The sets of a ``bounded`` equation stop growing at ``_LIMIT`` items. The equation's first argument
+    is then added, to stand for all the rest.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, bounded: Collection[object] = ()) -> None:
+        self._bounded = bounded
         self._sets: dict[_Key, dict[Any, None]] = {}
         self._dependants: dict[_Key, dict[_Key, None]] = defaultdict(dict)
         self._pending: dict[_Key, None] = {}
@@ -41,7 +48,13 @@ class Solver:
                 self._current = equation, arguments = key
                 known = self._sets[key]
                 size = len(known)
+                is_bounded = equation in self._bounded
+                if is_bounded and size > _LIMIT:
+                    continue
                 known.update(dict.fromkeys(equation(*arguments)))
+                if is_bounded and len(known) > _LIMIT:
+                    kept = (item for item in known if item is not arguments[0])
+                    known = self._sets[key] = dict.fromkeys([*islice(kept, _LIMIT), arguments[0]])
                 if len(known) > size:
                     self._pending.update(self._dependants[key])
         self._current = None

@@ -253,7 +253,9 @@ class Casts:
         program, ops = self.program, self.ops
         found: list[Routine] = []
         for statement, reasons in self.marks.items():
-            is_header = any(map(self.interruption, flatten([statement]))) and blocks(statement)
+            is_header = bool(blocks(statement)) and any(
+                map(self.interruption, flatten([statement]))
+            )
             is_header = is_header and all(b.statement is not statement for b in self.backwards)
             for call in (node for node in reasons if isinstance(node, ast.Call)):
                 targets = [] if ops.models.callee(call) else self.calls.targets(call)

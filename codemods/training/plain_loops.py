@@ -8,7 +8,7 @@ from itertools import combinations
 
 from codemods.program.calls import Calls, Code
 from codemods.program.origins import Instance, Origin
-from codemods.program.program import Program, closure
+from codemods.program.program import Program, Routine, closure
 from codemods.program.syntax import argument, last_name, receiver
 from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
@@ -94,9 +94,8 @@ def check_scaling(training: Training) -> None:
         for conflict, node in () if is_at_hand else plan.conflicts.items():
             raise Obstacle(node, f"{conflict.value}; {_NO_SCALING}")
     in_hooks = _check_hooks(training)
-    for routine in (
-        r for r in {**training.casts.drivers, **training.casts.live} if r not in in_hooks
-    ):
+    routines: list[Routine] = [*training.casts.drivers, *training.casts.live]
+    for routine in (routine for routine in routines if routine not in in_hooks):
         for node in calls.body(routine):
             is_read = last_name(node) == "grad" and effects.reads_value(node)
             if is_read or effects.uses_gradients(node) or _is_other_step(node, training):

@@ -14,9 +14,6 @@ from codemods.program.syntax import arguments, blocks, receiver, same
 from codemods.training.analysis import Training
 from codemods.training.parameters import holds_exactly
 
-#: On a longer line, the list of parameters gets a statement of its own.
-_LONG_LINE = 100
-
 
 def rewrite_masters(calls: Sequence[ast.Call], training: Training, spelling: Spelling) -> None:
     patch = spelling.patch
@@ -55,13 +52,11 @@ def _list_parameters(call: ast.Call, optimizer: ast.expr, spelling: Spelling) ->
     patch, program = spelling.patch, spelling.patch.program
     template = spelling.quoted('[p for group in {0}.param_groups for p in group["params"]]', call)
     statement = program.statement(call)
-    line = program.module(call).source.lines[call.lineno - 1].rstrip()
-    is_long = len(line) - len("amp.master_params()") + len(template) > _LONG_LINE
     is_conditional = ast.IfExp | ast.BoolOp | ast.Lambda | Comprehension
     is_movable = not blocks(statement) and not any(
         isinstance(outer, is_conditional) for outer in program.ancestors(call)
     )
-    if is_long and is_movable:
+    if is_movable and program.call_around(call):
         name = patch.fresh_name(["params", "optimized_params"], call)
         patch.add(
             Insert(statement, Code(f"{name} = {template}", (optimizer,))), Replace(call, name)

@@ -70,8 +70,9 @@ class Operands:
                 self.patch.add(Replace(node, Code(f"{helper}({{0}})", (node,))))
 
     def _use(self, node: ast.expr) -> ast.Call | None:
-        parent = self.program.parent(node)
-        return self.program.call_around(node) or (parent and self.program.call_of(parent))
+        return self.program.call_around(node) or self.program.call_of(
+            self.program.parent(node) or node
+        )
 
     def _is_float(self, node: ast.expr) -> bool:
         use = self._use(node)
