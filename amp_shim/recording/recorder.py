@@ -84,7 +84,7 @@ class Recorder:
             "names": [self._modules.parameter_name(param) for param in params],
             "weights": [_norm(weight) for weight in weights],
             "gradients": gradients,
-            "changes": [_norm(_on_host(p) - old) for p, old in zip(params, weights, strict=True)],
+            **_change_norms(params, weights),
         }
         del weights
         self._write_step(seconds, None if skipped else update)
@@ -148,8 +148,18 @@ def _gradient_norms(params: list[Tensor], scale: Tensor | None) -> list[float]:
     return [0.0 if param.grad is None else _norm(param.grad) / divisor for param in params]
 
 
-def _on_host(param: Tensor) -> Tensor:
-    return param.detach().to("cpu", torch.promote_types(param.dtype, torch.float32), copy=True)
+def _change_norms(params: list[Tensor], weights: list[Tensor]) -> dict[str, list[float]]:
+    """Each parameter's change: as it is, and with each element times its gradient."""
+    plain, weighted = [], []
+    for param, old in zip(params, weights, strict=True):
+        change = _on_host(param).sub_(old)
+        plain.append(_norm(change))
+        weighted.append(0.0 if param.grad is None else _norm(change * _on_host(param.grad)))
+    return {"changes": plain, "weighted_changes": weighted}
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from codemods.verify.records import Run, Step
+from codemods.verify.records import Run, Step, Update
 
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 # A gap is rounding if it is within this many epsilons, plus this many times the yardstick's gap.
@@ -163,15 +163,21 @@ def gaps(before: Run, after: Run) -> Iterator[Gap]:
                 where = Difference(number, rank, "loss", _change(was, now), line=line)
                 yield Gap(relative(was, now, _SMALLEST_SHARE * largest_loss), where)
         if old.update and new.update:
-            names = new.update.names if any(new.update.names) else old.update.names
-            for quantity, olds, news, share in (
-                ("gradients", old.update.gradients, new.update.gradients, _SMALLEST_SHARE),
-                # Adam turns a gradient that is all rounding into a full update, so one
-                # parameter's update is measured against the whole.
-                ("update", old.update.changes, new.update.changes, 1.0),
-            ):
-                size, detail, name = _norm_gap(olds, news, names, share)
+            for quantity, (size, detail, name) in _update_gaps(old.update, new.update).items():
                 yield Gap(size, Difference(number, rank, quantity, detail, name, new.line))
+
+
+def _update_gaps(old: Update, new: Update) -> dict[str, tuple[float, str, str | None]]:
+    names = new.names if any(new.names) else old.names  # Master weights have none.
+    size, detail, name = _norm_gap(old.changes, new.changes, names, 1)
+    # Adam makes a full update of a gradient that is all rounding, such as that of a bias before a
+    # batch norm. So a gap counts only as far as it remains where there is a gradient.
+    if any(old.weighted_changes):
+        size = min(size, _norm_gap(old.weighted_changes, new.weighted_changes, names, 1)[0])
+    return {
+        "gradients": _norm_gap(old.gradients, new.gradients, names, _SMALLEST_SHARE),
+        "update": (size, detail, name),
+    }
 
 
 def _losses(old: Step, new: Step) -> Iterator[tuple[float, float, str]]:

@@ -30,12 +30,14 @@ class Pass:
 
 @dataclass(frozen=True)
 class Update:
-    """An update that was applied, as one name and three norms for each parameter."""
+    """An update that was applied, as one name and four norms for each parameter."""
 
     names: list[str | None]
     weights: list[float]
     gradients: list[float]
     changes: list[float]
+    #: Of the change with each element times its gradient.
+    weighted_changes: list[float]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from codemods.verify.records import Pass, Run, Step, Update
 
 
 def run_with(losses):
-    update = Update(["weight"], [1.0], [1.0], [0.1])
+    update = Update(["weight"], [1.0], [1.0], [0.1], [0.1])
     steps = [Step([Pass(loss, None, "train.py:1")], update) for loss in losses]
     return Run({0: steps}, called_a_model=True)
 

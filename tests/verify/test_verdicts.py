@@ -150,6 +150,23 @@ def test_mixed_precision_may_be_added_only_on_purpose(dtype):
     assert verify(FP32, after).difference.quantity == "dtype"
 
 
+def test_adam_on_a_gradient_that_is_all_rounding_is_no_difference():
+    cancels_the_bias = ("LayerNorm", "BatchNorm1d")
+
+    assert verify(FP32, NATIVE, [ADAM, cancels_the_bias], adds_amp=True).verdict == "same"
+
+
+def test_a_sparse_gradient_is_measured():
+    lookup = [
+        ("nn.Linear(8, 32)", "nn.EmbeddingBag(2, 32, sparse=True)"),
+        ("model(x)", "model((x > 0).long())"),
+        ("norm = ", "# "),
+        (", momentum=0.5", ""),
+    ]
+
+    assert verify(APEX, NATIVE, lookup).verdict == "same"
+
+
 def test_evaluation_in_another_dtype_is_a_note():
     evaluate = ("optimizer.zero_grad()", "optimizer.zero_grad(); torch.no_grad()(model)(x)")
 
