@@ -27,8 +27,9 @@ def install(settings: dict[str, Any]) -> None:
     _seed(settings["seed"] + int(os.environ.get("RANK") or 0))
     recorder = Recorder(settings)
     _wrap(torch.autograd, "backward", recorder.backward)
-    _wrap(Optimizer, "__init__", functools.partial(_new_optimizer, recorder))
-    _wrap(torch.amp.GradScaler, "step", recorder.attempt)
+    _wrap(torch.autocast, "__enter__", recorder.modules.enter_autocast)
+    _wrap(Optimizer, "__init__", functools.partial(_wrap_step, recorder.update))
+    _wrap(torch.amp.GradScaler, "__init__", functools.partial(_wrap_step, recorder.attempt))
     scales = _Scales(recorder, settings["scale"])
     _wrap(torch.amp.GradScaler, "scale", scales.native)
     for wrapper in (FP16_Optimizer, amp_shim.optimizers.FP16_Optimizer):
@@ -61,18 +62,18 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def _new_optimizer(
-    recorder: Recorder, init: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
+def _wrap_step(
+    around: Callable[..., Any], init: Callable[..., None], owner: object, /, *args: Any, **kw: Any
 ) -> None:
-    """torch's step hooks are not enough: they say nothing when a step raises."""
-    _wrap(type(optimizer), "step", recorder.update)
-    init(optimizer, *args, **kwargs)
+    """Wrap ``step`` in the new object's own class, since an override may never call the base's."""
+    _wrap(type(owner), "step", around)
+    init(owner, *args, **kw)
 
 
 def _announce_write(save: Callable[..., None], obj: object, f: Any, *args: Any, **kw: Any) -> None:
     """torch opens the file in C++, which the guard's audit hook does not see."""
     if isinstance(f, str | os.PathLike):
-        sys.audit("open", f, "w", os.O_WRONLY | os.O_TRUNC)
+        sys.audit("torch.save", f)
     save(obj, f, *args, **kw)
 
 

@@ -33,6 +33,10 @@ class ModuleWatch:
         self._parameter_names: dict[int, str] = {}
         self._seen: dict[str, dict[str, dict[str, str]]] = {"trained": {}, "evaluated": {}}
         self._inputs: float | None = None
+        self._autocasts = 0
+        self._autocast_dtype = torch.float16
+        # For each module, how many autocast blocks had been entered when it was last called.
+        self._calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         torch_module.register_module_forward_pre_hook(self._before)
         torch_module.register_module_forward_hook(self._after)
 
@@ -45,7 +49,15 @@ class ModuleWatch:
         self._seen, self._inputs = {"trained": {}, "evaluated": {}}, None
         return taken
 
+    def enter_autocast(self, enter: Callable[..., Any], block: torch.autocast) -> Any:
+        entered = enter(block)
+        if dtype := _autocast_dtype(block.device):
+            self._autocasts += 1
+            self._autocast_dtype = dtype
+        return entered
+
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self._calls[module] = self._autocasts
         if module not in self._names and next(module.parameters(), None) is not None:
             self._meet(module)
         if self._inputs is None and (first := next(_tensors(args), None)) is not None:
@@ -85,7 +97,7 @@ class ModuleWatch:
         if weight is None or result is None:
             return
         name, line = self._names[module], calling_line()
-        dtype = str(_dtype(weight, result)).removeprefix("torch.")
+        dtype = str(self._dtype(module, weight, result)).removeprefix("torch.")
 
         def note(kind: str) -> None:
             self._seen[kind].setdefault(name, {}).setdefault(dtype, line)
@@ -95,12 +107,18 @@ class ModuleWatch:
         else:
             note("evaluated")
 
+    def _dtype(self, module: nn.Module, weight: Tensor, result: Tensor) -> torch.dtype:
+        if dtype := _autocast_dtype(weight.device.type):
+            return dtype
+        if weight.dtype in _HALF:
+            return weight.dtype
+        # A forward method may enter autocast itself, and widen what it returns.
+        return self._autocast_dtype if self._autocasts > self._calls[module] else result.dtype
 
-def _dtype(weight: Tensor, result: Tensor) -> torch.dtype:
-    device = weight.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return weight.dtype if weight.dtype in _HALF else result.dtype
+
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def _tensors(value: object) -> Iterator[Tensor]:

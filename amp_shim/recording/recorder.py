@@ -24,7 +24,7 @@ _SEARCH_DEPTH = 4
 class Recorder:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
-        self._modules = ModuleWatch(self._begin, settings["noise"])
+        self.modules = ModuleWatch(self._begin, settings["noise"])
         self._passes: list[dict[str, Any]] = []
         self._steps = 0
         self._in_backward = self._in_update = False
@@ -81,7 +81,7 @@ class Recorder:
         if any(map(callable, [*args, *kw.values()])):  # The closure has made the gradients.
             gradients = _gradient_norms(params, None)
         update = {
-            "names": [self._modules.parameter_name(param) for param in params],
+            "names": [self.modules.parameter_name(param) for param in params],
             "weights": [_norm(weight) for weight in weights],
             "gradients": gradients,
             **_change_norms(params, weights),
@@ -102,7 +102,7 @@ class Recorder:
             line=calling_line(),
             seconds=seconds,
             memory=_peak_memory(),
-            **self._modules.take(),
+            **self.modules.take(),
         )
         self._passes = []
         self._steps += 1
@@ -119,11 +119,12 @@ class Recorder:
 
     def _write(self, event: str, **fields: Any) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK") or 0)
         record = {
             "version": VERSION,
             "event": event,
             "time": time.time(),
-            "rank": torch.distributed.get_rank() if distributed else 0,
+            "rank": rank,
             "apex": "apex" in sys.modules,
             **fields,
         }

@@ -15,11 +15,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_CHECKPOINTS = (".bin", ".ckpt", ".pt", ".pth", ".pth.tar", ".safetensors")
+
 
 def start() -> None:
     settings = json.loads(os.environ["AMP_SHIM_RECORD"])
     random.seed(settings["seed"])
-    guard = Guard(settings["project"], settings["private"], settings["changed"])
+    guard = Guard(settings["project"], settings["private"], settings["changed"], settings["start"])
     sys.path[:] = map(guard.in_sandbox, sys.path)  # Editable installs name the project.
     sys.addaudithook(guard)
     sys.meta_path.insert(0, RecordAfterImport(settings))
@@ -59,12 +61,14 @@ class RecordAfterImport:
 
 
 class Guard:
-    """An audit hook that keeps Python's writes from following a link out of the sandbox.
+    """An audit hook that keeps Python's writes from the project, and from checkpoints elsewhere.
 
     ``private`` lists the folders in which writing is harmless. The first stands for the project.
+    A checkpoint is the user's if it was written before the time ``start``.
     """
 
-    def __init__(self, project: str, private: list[str], changed: list[str]) -> None:
+    def __init__(self, project: str, private: list[str], changed: list[str], start: float) -> None:
+        self._start = start
         self._project = project
         self._private = private
         self._originals = {os.path.join(project, name) for name in changed}
@@ -77,6 +81,9 @@ class Guard:
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
             self._before_write(args[0], keep=not args[2] & os.O_TRUNC)
+        elif event == "torch.save":
+            self._before_write(args[0], keep=False)
+            self._keep_checkpoint(os.path.realpath(os.fsdecode(args[0])), is_known=True)
         elif event == "os.truncate":
             self._before_write(args[0], keep=True)
         elif event == "os.rename":
@@ -90,17 +97,25 @@ class Guard:
     def _before_write(self, file: Any, keep: bool) -> None:
         if isinstance(file, int):
             return
-        path = self._before_removal(file)
-        if not (self._is_private(path) and os.path.islink(path) and os.path.isfile(path)):
-            return
+        path = self._keep_project(file)
         target = os.path.realpath(path)
-        if not self._is_private(target):
+        if not (self._is_private(path) or keep):  # Data sets are often mapped for update.
+            self._keep_checkpoint(target)
+        if self._is_private(path) and os.path.isfile(target) and not self._is_private(target):
             # The link gives way to a file, in one move because ranks may race for it.
             temporary = f"{path}.{os.getpid()}"
             shutil.copyfile(target if keep else os.devnull, temporary)
             os.replace(temporary, path)
 
-    def _before_removal(self, file: Any) -> str:
+    def _before_removal(self, file: Any) -> None:
+        path = self._keep_project(file)
+        if not (self._is_private(path) or os.path.islink(path)):
+            self._keep_checkpoint(path)
+            for folder, _, names in os.walk(path):
+                for name in names:
+                    self._keep_checkpoint(os.path.join(folder, name))
+
+    def _keep_project(self, file: Any) -> str:
         """Refuse to change an entry of the user's own. Return its path, with folders resolved."""
         named = os.path.abspath(os.fsdecode(file))
         folder, name = os.path.split(os.fsdecode(file))
@@ -108,11 +123,13 @@ class Guard:
         in_project = any(_inside(each, self._project) for each in (named, path))
         is_users = (in_project or self._is_private(named)) and not self._is_private(path)
         if is_users and (os.path.isfile(path) or os.path.isdir(path)):
-            raise PermissionError(
-                f"amp-migrate verify does not let the command change {path}. "
-                "Send the command's output to a new folder."
-            )
+            raise _refusal(path)
         return path
+
+    def _keep_checkpoint(self, path: str, is_known: bool = False) -> None:
+        is_checkpoint = (is_known or path.endswith(_CHECKPOINTS)) and os.path.isfile(path)
+        if is_checkpoint and not self._is_private(path) and os.path.getmtime(path) < self._start:
+            raise _refusal(path)
 
     def _before_running(self, file: str) -> None:
         if file in self._originals and not self._is_private(file):
@@ -123,6 +140,13 @@ class Guard:
 
     def _is_private(self, path: str) -> bool:
         return any(_inside(path, folder) for folder in self._private)
+
+
+def _refusal(path: str) -> PermissionError:
+    return PermissionError(
+        f"amp-migrate verify does not let the command change {path}. "
+        "Send the command's output to a new folder."
+    )
 
 
 def _inside(path: str, folder: str) -> bool:

@@ -114,7 +114,7 @@ def verify(style: str, picture: Path | None, **options: Any) -> None:
             figure = picture and plot.new_figure(picture)
             result = _compare(progress, **options)
     except CannotRun as error:
-        result = Result(reason=error.args[0])
+        result = Result(reason=str(error))
     except KeyboardInterrupt:
         _echo(["Interrupted. The command was stopped, and the project is unchanged."], err=True)
         context.exit(_INTERRUPTED)

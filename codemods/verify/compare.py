@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from codemods.verify.records import Run, Step, Update
 
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-# A gap is rounding if it is within this many epsilons, plus this many times the yardstick's gap.
-_EPSILONS, _YARDSTICKS = 4, 4
+# A gap is rounding if it is within this many epsilons, plus this many times the largest
+# gap that a control, another run of the code from before the change, has shown so far.
+_EPSILONS, _CONTROL_GAPS = 4, 4
 # A value is measured against at least this share of the largest loss, or of the whole gradient.
 _SMALLEST_SHARE = 0.05
 
@@ -63,6 +64,19 @@ def skip_difference(before: Run, after: Run) -> Difference | None:
             was, now = ("applied" if step.update else "skipped" for step in (old, new))
             return Difference(number, rank, "skipped steps", _change(was, now), line=new.line)
     return None
+
+
+def applied_overflow(before: Run, after: Run) -> Difference | None:
+    """The first step that applied inf or NaN, if the run before the change applied none."""
+
+    def found(run: Run) -> Iterator[Difference]:
+        for rank, steps in run.ranks.items():
+            for number, step in enumerate(steps, start=1):
+                if step.update and not all(map(math.isfinite, step.update.gradients)):
+                    detail = "after the change, a step applies gradients that hold inf or NaN"
+                    yield Difference(number, rank, "skipped steps", detail, line=step.line)
+
+    return None if any(found(before)) else earliest(*found(after))
 
 
 def length_difference(before: Run, after: Run) -> Difference | None:
@@ -126,29 +140,19 @@ def overflowed_differently(before: Run, after: Run) -> bool:
 
 
 def beyond_rounding(
-    before: Run, after: Run, rounding: float, yardsticks: Sequence[Run] = ()
+    before: Run, after: Run, rounding: float, controls: Sequence[Run] = ()
 ) -> Difference | None:
     """The first gap that is larger than rounding explains."""
-    bounds = tolerances(before, rounding, yardsticks)
-    found = (
-        g.where for g in gaps(before, after) if g.size > bounds[g.where.step, g.where.quantity]
-    )
-    return next(found, None)
-
-
-def tolerances(
-    before: Run, rounding: float, yardsticks: Sequence[Run]
-) -> dict[tuple[int, str], float]:
-    """The largest gap that counts as rounding, by step and quantity."""
-    measured = [gap for run in yardsticks for gap in gaps(before, run)]
-    bounds = {}
-    for quantity in ("loss", "gradients", "update"):
-        for number in range(1, max(map(len, before.ranks.values())) + 1):
-            sizes = [
-                g.size for g in measured if g.where.quantity == quantity and g.where.step <= number
-            ]
-            bounds[number, quantity] = _EPSILONS * rounding + _YARDSTICKS * max(sizes, default=0)
-    return bounds
+    measured = [gap for run in controls for gap in gaps(before, run)]
+    for gap in gaps(before, after):
+        earlier = (
+            other.size
+            for other in measured
+            if other.where.quantity == gap.where.quantity and other.where.step <= gap.where.step
+        )
+        if gap.size > _EPSILONS * rounding + _CONTROL_GAPS * max(earlier, default=0):
+            return gap.where
+    return None
 
 
 def gaps(before: Run, after: Run) -> Iterator[Gap]:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-VERSION = 1
 
 #: For each module, the dtypes that it ran in, each with the line that called the model.
 Dtypes = dict[str, dict[str, str]]
 
 
 class CannotRun(Exception):
-    """The runs cannot be made or read, for the reason given."""
+    """There is no verdict, for the reason given. ``output`` is the end of the command's."""
+
+    def __init__(self, reason: str, output: str | None = None) -> None:
+        super().__init__(reason)
+        self.output = output
 
 
 @dataclass(frozen=True)
@@ -88,64 +91,33 @@ class Reader:
 
     def __init__(self, folder: Path, root: Path) -> None:
         self.run = Run()
+        #: For each rank, whether it has taken all of its steps and waits to be ended.
+        self.stopped: dict[int, bool] = {}
         self._folder = folder
-        self._root = f"{root}{os.sep}"
-        self._offsets: dict[Path, int] = {}
-        self._stopped: dict[int, bool] = {}
-
-    def stopped(self) -> list[bool]:
-        """For each rank, whether it has taken all of its steps and waits to be ended."""
-        return list(self._stopped.values())
+        self._root = json.dumps(f"{root}{os.sep}").removesuffix('"').encode()
+        self._offsets: Counter[Path] = Counter()
 
     def read(self) -> None:
         records = [record for path in self._folder.iterdir() for record in self._new_records(path)]
         for record in sorted(records, key=lambda record: record["time"]):
-            self._add(record)
+            self._add(**record)
 
     def _new_records(self, path: Path) -> Iterator[dict[str, Any]]:
         with path.open("rb") as file:
-            file.seek(self._offsets.get(path, 0))
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                self._offsets[path] = self._offsets.get(path, 0) + len(line)
-                record = json.loads(line)
-                if record["version"] != VERSION:
-                    raise CannotRun(
-                        "The command uses another release of amp-shim than amp-migrate does. "
-                        "Install the same one for both."
-                    )
-                yield record
+            file.seek(self._offsets[path])
+            for line in (line for line in file.read().splitlines(True) if line.endswith(b"\n")):
+                self._offsets[path] += len(line)
+                yield json.loads(line.replace(self._root, b'"'))
 
-    def _add(self, record: dict[str, Any]) -> None:
-        event, rank = record["event"], record["rank"]
+    def _add(self, event: str, rank: int, apex: bool, **fields: Any) -> None:
+        del fields["version"], fields["time"]
         self.run.called_a_model = True
-        self.run.imported_apex |= record["apex"]
-        self._stopped[rank] = self._stopped.get(rank, False) or event == "stop"
-        passes = [
-            Pass(each["loss"], each["scale"], self._short(each["line"]))
-            for each in record.get("passes", [])
-        ]
+        self.run.imported_apex |= apex
+        self.stopped[rank] = self.stopped.get(rank, False) or event == "stop"
+        passes = [Pass(**each) for each in fields.pop("passes", [])]
         if event == "stall":
             self.run.stalled = passes
         elif event == "step":
-            step = Step(
-                passes,
-                Update(**record["update"]) if record["update"] else None,
-                self._short(record["line"]),
-                self._dtypes(record["trained"]),
-                self._dtypes(record["evaluated"]),
-                record["inputs"],
-                record["seconds"],
-                record["memory"],
-            )
+            update = fields.pop("update")
+            step = Step(passes, update and Update(**update), **fields)
             self.run.ranks.setdefault(rank, []).append(step)
-
-    def _dtypes(self, dtypes: Dtypes) -> Dtypes:
-        return {
-            module: {dtype: self._short(line) for dtype, line in seen.items()}
-            for module, seen in dtypes.items()
-        }
-
-    def _short(self, line: str) -> str:
-        return line.removeprefix(self._root)

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from codemods.verify.records import CannotRun, Reader, Run
@@ -50,6 +50,7 @@ class Runner:
     changed: Sequence[str]
     #: Is told a run's label and its steps so far.
     progress: Callable[[str, int], None]
+    start: float = field(default_factory=time.time)
 
     def __call__(self, variant: Variant) -> Run:
         self.progress(variant.label, 0)
@@ -79,7 +80,7 @@ class Runner:
             has_ended = process.poll() is not None
             reader.read()
             self.progress(label, len(reader.run.steps))
-            stopped, now = reader.stopped(), time.monotonic()
+            stopped, now = reader.stopped.values(), time.monotonic()
             if not any(stopped):
                 last_running = now
             if has_ended or (stopped and all(stopped)) or now - last_running > _GRACE_SECONDS:
@@ -99,6 +100,7 @@ class Runner:
             "project": str(view.project),
             "private": view.private,
             "changed": list(self.changed),
+            "start": self.start,
         }
         inherited = {name: view.translate(value) for name, value in os.environ.items()}
         return {

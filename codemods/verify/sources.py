@@ -31,11 +31,9 @@ def at_revision(project: Path, revision: str) -> Changes:
     changes = {}
     for modes, raw_name in zip(listed[0::2], listed[1::2], strict=False):
         if modes.startswith(b":100"):  # A plain file: not absent, a link or a submodule.
-            name, path = os.fsdecode(raw_name), project / os.fsdecode(raw_name)
-            content = _git(project, "cat-file", "--filters", f"{tree_id}:./{name}")
-            if not path.is_file() or content != path.read_bytes():
-                changes[name] = content
-    return changes
+            name = os.fsdecode(raw_name)
+            changes[name] = _git(project, "cat-file", "--filters", f"{tree_id}:./{name}")
+    return _differing(project, changes)
 
 
 def migrated(sandbox: Sandbox, base: Changes, options: Sequence[str]) -> Changes:
@@ -52,11 +50,19 @@ def migrated(sandbox: Sandbox, base: Changes, options: Sequence[str]) -> Changes
             status = process.wait()
         # A file that cannot be read gives status 2, and the others are migrated all the same.
         if patch.stat().st_size:
-            return {**base, **_apply(patch, sandbox.project, base)}
+            return _differing(sandbox.project, {**base, **_apply(patch, sandbox.project, base)})
         if status not in (0, 1):
             said = errors.read_text(errors="replace").strip().splitlines()
             raise CannotRun("\n".join(["amp-migrate failed:", *said[-5:]]))
     return base
+
+
+def _differing(project: Path, changes: Changes) -> Changes:
+    return {
+        name: content
+        for name, content in changes.items()
+        if not (project / name).is_file() or content != (project / name).read_bytes()
+    }
 
 
 def _apply(patch: Path, project: Path, base: Changes) -> Changes:

@@ -44,16 +44,16 @@ class Versions:
 
 
 def verify(run: Callable[[Variant], Run], versions: Versions) -> Result:
-    trial = _Trial(run, versions)
+    comparison = _Comparison(run, versions)
     try:
-        trial.result.difference = trial.find_difference()
-        trial.result.verdict = "different" if trial.result.difference else "same"
+        comparison.result.difference = comparison.find_difference()
+        comparison.result.verdict = "different" if comparison.result.difference else "same"
     except CannotRun as error:
-        trial.result.reason, trial.result.output = (*error.args, None)[:2]
-    return trial.result
+        comparison.result.reason, comparison.result.output = str(error), error.output
+    return comparison.result
 
 
-class _Trial:
+class _Comparison:
     def __init__(self, run: Callable[[Variant], Run], versions: Versions) -> None:
         self.result = Result()
         self._runner = run
@@ -68,9 +68,14 @@ class _Trial:
         after = self._run(self._new)
         if not after.called_a_model:
             _require_steps(after, "after")
-        self._note_imports(after)
-        # No chance difference between two runs explains these.
-        fault = compare.scale_difference(before, after)
+        if after.imported_apex:
+            self.result.notes.append(
+                "After the change the project still imports apex, which the launcher supplied here."
+            )
+        # These show only with an overflow, so a lower scale would hide them.
+        fault = compare.earliest(
+            compare.applied_overflow(before, after), compare.scale_difference(before, after)
+        )
         if not fault and not after.status and compare.overflowed_differently(before, after):
             before, after = self._run_at_a_lower_scale(before, after)
         dtype = self._dtype_difference(before, after)
@@ -89,13 +94,13 @@ class _Trial:
         )
         gap = compare.beyond_rounding(before, after, rounding)
         if gap and all(gap.step < other.step for other in (certain, chance) if other):
-            gap = self._beyond_the_yardstick(before, after, repeat, rounding)
+            gap = self._beyond_amplified_rounding(before, after, repeat, rounding)
         found = compare.earliest(certain, gap)
         if chance and not (found and found.step < chance.step):
             raise CannotRun(_not_repeatable(before, repeat, chance, rounding))
         if not found:
             _require_training(before)
-            self._note_evaluation(before, after)
+            self._note_dtypes(before, after)
         return found
 
     def _run(self, variant: Variant) -> Run:
@@ -105,7 +110,13 @@ class _Trial:
     def _first_run(self) -> Run:
         before = self._run(self._old)
         if before.status and (repaired := self._versions.repaired()) != self._old.changes:
-            files = sorted(n for n in repaired if repaired[n] != self._old.changes.get(n))
+            if repaired == self._new.changes:
+                raise CannotRun(
+                    "The project fails as it is, and the change holds only fixes that do not "
+                    "concern mixed precision. So there is no earlier training to compare with.",
+                    before.output,
+                )
+            files = sorted({name for name, _ in repaired.items() ^ self._old.changes.items()})
             self.result.notes.append(
                 "The project fails as it is, so 'before' has the fixes that do not concern mixed "
                 f"precision, in {', '.join(files)}. Those fixes are not compared."
@@ -119,12 +130,13 @@ class _Trial:
         """Runs that skipped other batches have other weights, so start where neither overflows."""
         scale = min(before.scales() + after.scales()) / _SCALE_MARGIN
         self.result.notes.append(
-            "The runs overflowed at different steps, so both were made again with a loss scale "
+            "The runs overflowed at different steps, so they are compared with a loss scale "
             f"that starts at {scale:g}."
         )
         self._old, self._new = (replace(each, scale=scale) for each in (self._old, self._new))
-        before = self._run(self._old)
-        _require_steps(before, "before")
+        if before.scales():
+            before = self._run(self._old)
+            _require_steps(before, "before")
         return before, self._run(self._new)
 
     def _dtype_difference(self, before: Run, after: Run) -> Difference | None:
@@ -146,7 +158,7 @@ class _Trial:
             return Difference(number, rank, "outcome", detail, line=after.stalled[-1].line)
         return compare.length_difference(before, after)
 
-    def _beyond_the_yardstick(
+    def _beyond_amplified_rounding(
         self, before: Run, after: Run, repeat: Run, rounding: float
     ) -> Difference | None:
         """Training amplifies rounding. Measure how much, with weights that are off by that much."""
@@ -162,13 +174,12 @@ class _Trial:
             )
         return found
 
-    def _note_imports(self, after: Run) -> None:
-        if after.imported_apex:
+    def _note_dtypes(self, before: Run, after: Run) -> None:
+        if before.dtypes() == after.dtypes() == {"float32"}:
             self.result.notes.append(
-                "After the change the project still imports apex, which the launcher supplied here."
+                "Neither run trained in mixed precision, so that was not compared. If the script "
+                "has an option for it, such as --fp16, add that to the command."
             )
-
-    def _note_evaluation(self, before: Run, after: Run) -> None:
         was, now = (
             {d for step in run.all_steps() for seen in step.evaluated.values() for d in seen}
             for run in (before, after)

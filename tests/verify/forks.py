@@ -17,7 +17,7 @@ from codemods.verify.records import Reader
 
 
 def verify(before, after, argv=(), steps=8, seed=0, adds_amp=False):
-    """Compare two projects, each a dict of texts with a train.py among them."""
+    """Compare two projects, each a dict of file contents with a train.py among them."""
     importlib.import_module("torch._dynamo")  # Optimizers load it on first use.
     versions = verdict.Versions(before, after, lambda: before, lambda run: adds_amp)
     return verdict.verify(lambda variant: record(variant, argv, steps, seed), versions)
@@ -29,7 +29,7 @@ def record(variant, argv, steps, seed):
         records.mkdir()
         for path, text in variant.changes.items():
             (project / path).parent.mkdir(parents=True, exist_ok=True)
-            (project / path).write_text(text)
+            (project / path).write_bytes(text)
         settings = {**vars(variant), "folder": str(records), "steps": steps, "seed": seed}
         if not (pid := os.fork()):
             become_script(project, argv, settings, log)
@@ -40,7 +40,7 @@ def record(variant, argv, steps, seed):
             if ended:
                 reader.run.status = os.waitstatus_to_exitcode(status)
                 break
-            if any(reader.stopped()):
+            if any(reader.stopped.values()):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
                 break

@@ -1,4 +1,4 @@
-"""One training script in two forms. Tests make variants by replacing pieces of the text."""
+"""One training script in three forms. Tests make variants by replacing pieces of the text."""
 
 HEAD = """\
 import itertools
@@ -47,6 +47,16 @@ for index in itertools.count():
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
+        optimizer.zero_grad()
+"""
+
+FP32 = f"""{HEAD}for index in itertools.count():
+    x, y = batch(index)
+    loss = WEIGHT * nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    if index % 2:
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
         optimizer.zero_grad()
 """
 

@@ -24,7 +24,7 @@ def run_with(losses):
         ([1, 1], None, [1, 1, 1], "different", 3),
     ],
 )
-def test_a_gap_is_measured_against_the_yardsticks(after, disturbed, again, expected, step):
+def test_a_gap_is_measured_against_the_controls(after, disturbed, again, expected, step):
     losses = {
         "before": [1, 1, 1],
         "after": after,
@@ -36,3 +36,13 @@ def test_a_gap_is_measured_against_the_yardsticks(after, disturbed, again, expec
     result = verdict.verify(lambda variant: run_with(losses[variant.label]), versions)
 
     assert (result.verdict, result.difference and result.difference.step) == (expected, step)
+
+
+def test_fixes_that_only_make_the_project_run_leave_nothing_to_compare():
+    fixed = {"train.py": b"fixed"}
+    versions = verdict.Versions({}, fixed, lambda: fixed, lambda run: False)
+
+    result = verdict.verify(lambda variant: Run(status=1, output="RuntimeError"), versions)
+
+    assert (result.verdict, result.output) == ("cannot tell", "RuntimeError")
+    assert "no earlier training" in result.reason

@@ -84,6 +84,42 @@ def test_an_absolute_path_in_the_code_changes_nothing(sandbox, project, change):
     assert sandbox.uses_overlay or "does not let the command change" in done.output
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "open('../other/last.pt', 'wb')",
+        "open('../other/latest', 'wb')",
+        "open('../other/new', 'w'); os.replace('../other/new', '../other/last.pt')",
+        "os.remove('../other/last.pt')",
+        "shutil.rmtree('../other')",
+        "sys.audit('torch.save', '../other/weights')",
+    ],
+)
+def test_a_checkpoint_outside_the_project_is_kept(sandbox, project, change):
+    other = project.parent / "other"
+    other.mkdir()
+    (other / "latest").symlink_to("last.pt")
+    for name in ("last.pt", "weights"):
+        (other / name).write_text("mine")
+
+    code = f"import os, shutil, sys; {change.replace('..', str(project.parent))}"
+    done = run(sandbox, sys.executable, "-c", code)
+
+    assert "does not let the command change" in done.output
+    assert [(other / name).read_text() for name in ("last.pt", "weights")] == ["mine", "mine"]
+
+
+def test_logs_and_new_checkpoints_outside_the_project_are_written(sandbox, project):
+    other = project.parent / "other"
+    other.mkdir()
+    (other / "log.txt").write_text("old")
+    names = [str(other / name) for name in ("log.txt", "new.pt", "new.pt")]
+
+    run(sandbox, sys.executable, "-c", f"for name in {names}: open(name, 'w').write('new')")
+
+    assert [Path(name).read_text() for name in names] == ["new"] * 3
+
+
 def test_a_shell_changes_nothing(sandbox, project):
     if not sandbox.is_enforced:
         pytest.skip("only Python's writes are held back")
@@ -122,6 +158,6 @@ def test_no_process_is_left_even_in_a_session_of_its_own(project):
     with pytest.raises(CannotRun, match="took more than 2 seconds") as raised:
         run(Sandbox(project), "sh", "-c", f"({detach}); sleep 600", timeout=2)
 
-    pids = raised.value.args[1].split()
+    pids = raised.value.output.split()
     assert len(pids) == 2
     assert [pid for pid in pids if Path("/proc", pid).exists()] == []

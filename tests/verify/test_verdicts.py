@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
+from codemods.cli import main
 from codemods.verify import report
 from tests.verify import forks
-from tests.verify.scripts import APEX, NATIVE, edited, line_of
+from tests.verify.scripts import APEX, FP32, NATIVE, edited, line_of
 
 O2 = ('"O1"', '"O2"')
 ADAM = ("SGD(model.parameters(), lr=0.1, momentum=0.5)", "Adam(model.parameters(), lr=0.01)")
@@ -14,12 +16,17 @@ SPIKE = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 1, 4")
 EARLY_OVERFLOWS = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 30, None")
 NO_SCALER = ('GradScaler("cpu")', 'GradScaler("cpu", enabled=False)')
 NO_AUTOCAST = ("torch.float16)", "torch.float16, enabled=False)")
-FP32 = edited(NATIVE, NO_SCALER, NO_AUTOCAST)
 
 
 def verify(before, after, both=(), **options):
-    projects = ({"train.py": edited(script, *both)} for script in (before, after))
+    projects = ({"train.py": edited(script, *both).encode()} for script in (before, after))
     return forks.verify(*projects, **options)
+
+
+def migrated(script, folder, *options):
+    (folder / "train.py").write_text(script)
+    CliRunner().invoke(main, ["--device-type", "cpu", *options, str(folder)])
+    return (folder / "train.py").read_text()
 
 
 def test_a_right_migration_is_the_same_and_an_endless_run_stops():
@@ -39,6 +46,46 @@ def test_a_right_migration_is_the_same_and_an_endless_run_stops():
 @pytest.mark.parametrize("seed", range(3))
 def test_o2_becoming_autocast_is_rounding(seed):
     assert verify(edited(APEX, O2), NATIVE, [ADAM], steps=20, seed=seed).verdict == "same"
+
+
+@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS])
+def test_a_subclass_of_the_scaler_that_skips_steps_itself(tmp_path, overflows):
+    read = ("    if index % 2:", "    print(model[0].weight.grad.norm())\n    if index % 2:")
+    before = edited(APEX, read, overflows)
+    after = migrated(before, tmp_path)
+    never_skips = edited(after, ("if optimizer in self.overflowed", "if False"))
+
+    result = verify(before, after)
+
+    assert (result.verdict, len(result.runs), result.notes) == ("same", 3, [])
+    assert any(step.update is None for step in result.runs["after"].steps)
+    assert verify(before, never_skips).difference.quantity == "skipped steps"
+
+
+def test_a_model_with_a_matrix_of_its_own_that_enters_autocast_itself(tmp_path):
+    model = (
+        "class Model(nn.Sequential):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x + self.positions)\n\n\n"
+        "model = Model("
+    )
+    before = edited(
+        APEX,
+        O2,
+        ("model = nn.Sequential(", model),
+        (
+            "optimizer = torch",
+            "model.positions = nn.Parameter(torch.ones(1, 8))\noptimizer = torch",
+        ),
+        ("model(x), y)", "(out := model(x)) @ out.T @ out / 50, y)"),
+    )
+    after = migrated(before, tmp_path)
+
+    assert "autocast_forward(" in after
+    assert verify(before, after).verdict == "same"
+    assert (
+        verify(before, edited(after, ("if enabled:", "if False:"))).difference.quantity == "dtype"
+    )
 
 
 def test_another_run_of_early_overflows_is_not_a_difference():
@@ -143,11 +190,26 @@ def test_a_crash_after_the_change_is_a_difference_and_shows_the_output():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_mixed_precision_may_be_added_only_on_purpose(dtype):
-    after = edited(NATIVE, ("float16", dtype))
+def test_mixed_precision_may_be_added_only_on_purpose(tmp_path, dtype):
+    after = migrated(FP32, tmp_path, "--add-amp", "--dtype", dtype)
 
-    assert verify(FP32, after, adds_amp=True).verdict == "same"
+    result = verify(FP32, after, [EARLY_OVERFLOWS], adds_amp=True)
+
+    assert (result.verdict, result.runs["after"].dtypes()) == ("same", {dtype})
     assert verify(FP32, after).difference.quantity == "dtype"
+
+
+def test_a_fault_in_added_mixed_precision_is_found():
+    wrong = edited(NATIVE, ("float16", "bfloat16"), ("scaler.unscale_(optimizer)", "pass"))
+
+    assert verify(FP32, wrong, adds_amp=True).difference.quantity == "gradients"
+
+
+def test_a_command_that_leaves_mixed_precision_off_gets_a_note():
+    result = verify(edited(APEX, ('"O1"', '"O0"')), FP32)
+
+    assert result.verdict == "same"
+    assert result.notes[0].startswith("Neither run trained in mixed precision")
 
 
 def test_adam_on_a_gradient_that_is_all_rounding_is_no_difference():
