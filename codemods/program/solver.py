@@ -19,8 +19,8 @@ class Solver:
     Asked from outside, the answer is complete. Inside an equation it is what is known so far, and
     the equation runs again when that grows. Items keep the order in which they were found.
 
-    The sets of a ``bounded`` equation stop growing at ``_LIMIT`` items. The equation's first argument
-    is then added, to stand for all the rest.
+    The sets of a ``bounded`` equation stop growing at ``_LIMIT`` items. The equation's first
+    argument is then added, to stand for all the rest.
     """
 
     def __init__(self, bounded: Collection[object] = ()) -> None:

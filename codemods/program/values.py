@@ -162,7 +162,7 @@ class Flow:
             if keys and (call := self.program.call_of(parent)):
                 yield from _container_method(call, keys)
         elif isinstance(parent, ast.BinOp):
-            if keys:
+            if keys and not isinstance(parent.op, ast.Mod):
                 yield parent, (None, *keys[1:])
         elif not isinstance(parent, ast.Call):
             self.exits.append(node)

@@ -230,7 +230,7 @@ class Casts:
                     self.marks[caller].append(reason)
 
     def _piece_worth_widening(self, statement: ast.stmt) -> ast.expr | None:
-        """Like ``outputs[0].view(n, -1)``, if many sums follow and nothing else reads ``outputs``."""
+        """Like ``outputs[0].view(n, -1)``, if many sums follow and ``outputs`` is not reused."""
         if not (isinstance(statement, ast.Assign) and statement.value in self.half.flow.holders):
             return None
         whole = root(value := statement.value)

@@ -100,7 +100,8 @@ class Effects:
         if callee in (Callee.MODEL, Callee.MODULE, Callee.WEIGHTLESS):
             return True
         cls = program.instance_of(root(call.func))
-        is_layer = callee and cls and self.models.has_weights(cls)
+        bases = program.library_bases(cls) if cls else []
+        is_layer = callee and cls and (self.models.has_weights(cls) or "torch.nn.Module" in bases)
         is_used = not isinstance(program.parent(call), ast.Expr)
         given = (value for value in arguments(call) if not isinstance(value, ast.Starred))
         return bool(is_layer and is_used and arguments(call)) and not any(

@@ -14,7 +14,7 @@ from itertools import product
 from typing import TypeAlias
 
 from codemods.program.conditions import Facts, branches, conjuncts, guards
-from codemods.program.syntax import Loop, last_name, receiver
+from codemods.program.syntax import Loop, arguments, last_name, receiver
 from codemods.torch_api import libraries
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.effects import Effects
@@ -48,7 +48,7 @@ class Conflict(Enum):
     NO_STEP = "this backward pass may follow one whose step was left out"
     DISCARDED = "gradients are cleared here before a step has used them"
     STALE = "the gradients of the last step may still be there at this backward pass"
-    MIXED = "gradients from another backward pass may be added to those of this one"
+    MIXED = "this may add gradients to those of another backward pass"
     NO_BACKWARD = "this step may come with no gradients"
     SEVERAL = "this backward pass serves several optimizers"
 
@@ -83,6 +83,7 @@ class GradientWalk(ProgramWalk[Grads]):
         self.at_step: dict[ast.Call, States] = {}
         #: Where what the last iterations of a loop added up is thrown away.
         self.dropped_leftovers: list[ast.expr] = []
+        self._last_other: ast.expr | None = None
         for options in self._choices():
             self._options = options
             self._results.clear()
@@ -160,6 +161,7 @@ class GradientWalk(ProgramWalk[Grads]):
         if node in self._steps:
             return states
         if node in self._scaled or self._may_add_gradients(node, states):
+            self._last_other = node
             if states & _PENDING:
                 self.conflicts.setdefault(Conflict.MIXED, node)
             states |= _changed(states, {Grads.NONE, Grads.STEPPED}, Grads.OTHER)
@@ -174,7 +176,8 @@ class GradientWalk(ProgramWalk[Grads]):
             (Grads.OTHER, Conflict.MIXED),
         ):
             if state in states:
-                self.conflicts.setdefault(conflict, node)
+                cause = self._last_other if state is Grads.OTHER else None
+                self.conflicts.setdefault(conflict, cause or node)
         return frozenset({Grads.FRESH})
 
     def _step(self, node: ast.Call, states: States) -> States:
@@ -216,13 +219,19 @@ class GradientWalk(ProgramWalk[Grads]):
 
     def _may_run_backward(self, node: ast.expr) -> bool:
         """A library's adversarial attack, say, may leave gradients on the model."""
-        if not (
-            isinstance(node, ast.Call) and node.args and self.effects.is_given_parameters(node)
-        ):
+        effects = self.effects
+        if not (isinstance(node, ast.Call) and node.args and effects.is_given_parameters(node)):
             return False
-        return not (
-            libraries.is_class(self.calls.library(node)) or self.effects.is_without_grad(node)
+        if libraries.is_class(self.calls.library(node)) or effects.is_without_grad(node):
+            return False
+        made = effects.origins.of(receiver(node) or node.func)
+        given = (
+            value
+            for call in (node, *made)
+            if isinstance(call, ast.Call)
+            for value in arguments(call)
         )
+        return any(value in effects.models for value in given)
 
     def _cleared(self, node: ast.expr, states: States) -> States:
         if not self.calls.find(node, self._may_clear):

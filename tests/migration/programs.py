@@ -10,10 +10,10 @@ import textwrap
 from typing import NamedTuple
 
 HEADER = """\
-import contextlib
 import functools
 import math
 import sys
+import typing
 
 import torch
 import torch.nn.functional as F
@@ -122,6 +122,8 @@ SECOND_PASSES = [
     *[""] * 6,
     "loss = F.mse_loss(net(x / 2), y) / 2\nBACKWARD",
     "perturb(net, 1)\nloss = F.mse_loss(net(x), y) / 2\nperturb(net, -1)\nBACKWARD",
+    "moved = x.clone().requires_grad_()\nloss = F.mse_loss(net(moved), y) / 4\nBACKWARD\n"
+    "loss = F.mse_loss(net(x + (moved.grad != 0) / 8), y) / 4\nBACKWARD",
     "if i % 3 == 1:\n    opt.zero_grad()\n    loss = F.mse_loss(net(x), -y)\n    BACKWARD",
 ]
 CLEARS = [
@@ -148,7 +150,13 @@ OBJECTS = {
     "backward": "functools.partial(run_backward, on)",
     "count": "0",
 }
-OPTIONS = [*[""] * 9, ", loss_scale='dynamic'", ", loss_scale=256", ", min_loss_scale=2.0**16"]
+OPTIONS = [
+    *[""] * 12,
+    ", loss_scale='dynamic'",
+    ", loss_scale=256",
+    ", loss_scale=256 if on else None",
+    ", min_loss_scale=2.0**16",
+]
 STATE = ["net", "opt", "on", "head", "head_opt", "api", *OBJECTS]
 
 
@@ -172,13 +180,15 @@ def program(seed):
     # The shim does not keep adding up the gradients of a step that it is going to skip.
     logs_gradients = re.search(r"LOG.*(grad|meter)", body)
     is_fragile |= bool(logs_gradients) and len(re.findall("zero_grad|grad = None", body)) > 1
+    layout = rng.choice(LAYOUTS)
     spikes = [] if is_fragile else rng.choice([[], [2], [3, 4]])
     data = f"toy.batches(9, spikes={spikes})"
     ending = rng.choice(["", "validate(net)\n"])
     ending += f"toy.report({'net, head' if second else 'net'}, log=LOG)"
-    files = rng.choice(LAYOUTS)(setup, body, ending, data)
+    files = layout(setup, body, ending, data)
     levels = [["O0"], ["O1"], ["O2"]] if "argv" in level else [[]]
     runs = [*levels, *([[*levels[-1], "--off"]] if switch else [])]
+    runs += [[*levels[-1], "--test"]] if "--test" in files["train.py"] else []
     return Program({name: _with_header(name, text, files) for name, text in files.items()}, runs)
 
 
@@ -188,13 +198,17 @@ def _backward(rng, switch, optimizers, loss_id=""):
         return scaled
     forms = [f"if on:\n{_indent(scaled)}\nelse:\n    loss.backward()"] * 3
     if optimizers == "opt":
+        forms += [forms[0].replace(", opt", ", typing.cast(torch.optim.SGD, opt)")]
         forms += ["run_backward(on, loss, opt)", "backward(loss, opt)"]
         forms += [forms[0].replace("if on", "if api is not None").replace("amp.", "api.")]
     return rng.choice(forms)
 
 
 def _iteration(rng, switch, second):
-    loss, clear, read = rng.choice(LOSSES), rng.choice(CLEARS), rng.choice(READS)
+    # Half of the loops keep to GradScaler's usual order, where a wrong proof would show.
+    is_usual = rng.random() < 0.5
+    loss, read = rng.choice(LOSSES), rng.choice(READS[:-1] if is_usual else READS)
+    clear = rng.choice(CLEARS[:-1] if is_usual else CLEARS)
     backward = _backward(rng, switch, "[opt, head_opt]" if second == "joint" else "opt")
     update = [read, "opt.step()"]
     if second == "joint":
@@ -203,7 +217,9 @@ def _iteration(rng, switch, second):
         update.append("head_opt.step()")
     update.append(rng.choice(AFTER_STEP))
     passes = [loss, rng.choice(EXTRAS), "BACKWARD", rng.choice(SECOND_PASSES), rng.choice(EXTRAS)]
-    if rng.random() < 0.1:
+    if is_usual:
+        passes = [loss, rng.choice(EXTRAS), "BACKWARD", rng.choice(SECOND_PASSES[:7])]
+    elif rng.random() < 0.2:
         passes = [f"try:\n{_indent(*passes)}\nexcept RuntimeError:\n{_indent(clear, 'SKIP')}"]
     window = _indent(*update, clear)
     lines = rng.choice(
@@ -294,7 +310,37 @@ def _two_files(*parts):
     return {"engine.py": library + "\n", "train.py": script}
 
 
-LAYOUTS = [_script, _function, _step_function, _builder, _class, _two_files]
+def _warm_up(setup, body, ending, data):
+    """The first epoch runs before `initialize`."""
+    early, found, rest = setup.partition("if on:\n")
+    block = re.match(r"(?: .*\n?)*", rest)[0]
+    if not found or "backward = " in rest:
+        return _script(setup, body, ending, data)
+    epoch = _script(f"on = ON and epoch == 1\n{found}{block.rstrip()}", body, "", data)["train.py"]
+    return {
+        "train.py": f"{early}{rest[len(block) :]}\nfor epoch in range(2):\n{_indent(epoch)}{ending}\n"
+    }
+
+
+def _or_only_test(setup, body, ending, data):
+    """A second `initialize`, with no optimizer, serves a run that only evaluates."""
+    fit = _script(setup, body, ending, data)["train.py"]
+    test = "net = toy.mlp()\nif ON:\n    net = amp.initialize(net, opt_level='O1', verbosity=0)"
+    test += "\nvalidate(net)\ntoy.report(net, log=LOG)"
+    main = "if '--test' in sys.argv:\n    test()\nelse:\n    fit()\n"
+    return {"train.py": f"def fit():\n{_indent(fit)}\n\ndef test():\n{_indent(test)}\n\n\n{main}"}
+
+
+LAYOUTS = [
+    _warm_up,
+    _or_only_test,
+    _script,
+    _function,
+    _step_function,
+    _builder,
+    _class,
+    _two_files,
+]
 
 
 def _with_header(name, text, files):

@@ -24,7 +24,7 @@ def compare(seed, root):
         return "shim"
     assert training.outcome(fixed) == "native"
     assert training.migrate(root, fixed).files == fixed
-    reference = training.migrate(root, files, to="shim").files
+    reference = {name: text.replace("from apex", "from amp_shim") for name, text in files.items()}
     for argv in runs:
         try:
             expected = training.run(root, reference, argv)
@@ -37,6 +37,13 @@ def compare(seed, root):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_trains_as_on_the_shim(seed, tmp_path):
     compare(seed, tmp_path)
+
+
+def test_the_seeds_reach_every_form(tmp_path):
+    fixed = [training.migrate(tmp_path, programs.program(seed).files).files for seed in range(30)]
+    texts = ["".join(files.values()) for files in fixed]
+    for form in ("amp_shim", "scaler.update()", "EagerGradScaler"):
+        assert sum(form in text for text in texts) >= 4, form
 
 
 if __name__ == "__main__":

@@ -120,8 +120,18 @@ def _check_private_names(program: Program) -> None:
         for module in program.mentioning(name):
             nodes: list[ast.expr] = [*module.nodes(ast.Attribute), *module.nodes(ast.Constant)]
             for node in nodes:
-                if last_name(node) == name or is_constant(node, name):
+                if last_name(node) == name or (
+                    is_constant(node, name) and not _is_idle(node, program)
+                ):
                     raise Obstacle(node, f"`{name}` is private to apex, and has no native form")
+
+
+def _is_idle(node: ast.expr, program: Program) -> bool:
+    """Whether the statement of a node only prints, or is an ``if`` that does nothing."""
+    match program.statement(node):
+        case ast.Expr(ast.Call(ast.Name("print"))) | ast.If(body=[ast.Pass()], orelse=[]):
+            return True
+    return False
 
 
 def _wrappers(setup: Setup, casts_forward: bool, spelling: Spelling) -> dict[ast.expr, Code]:
