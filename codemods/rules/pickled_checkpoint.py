@@ -12,8 +12,8 @@ with torch.serialization.safe_globals([argparse.Namespace]):
 ```
 
 A load is reported if the program saves such an object under the same path or the same keys, or
-uses what it loaded as a model. There is no fix: `weights_only=False` lets the file run any code,
-and only you know whether to trust it.
+uses what it loaded as a model or an object. There is no fix: `weights_only=False` lets the file run
+any code, and only you know whether to trust it.
 """
 
 from __future__ import annotations
@@ -65,6 +65,10 @@ def _content(program: Program, load: ast.Call) -> Message | None:
         if isinstance(use, ast.Attribute) and use.attr in _MODULE_METHODS:
             is_tested = any(last_name(module.parent(u)) in ("hasattr", "isinstance") for u in uses)
             return None if is_tested else ("the model that is used on ", module.place(use))
+    for use in (use for item in items if is_load(item) for use in _uses(program, item)):
+        call = program.call_around(use)
+        if call and last_name(call) in ("setattr", "vars") and call.args[:1] == [use]:
+            return "the object that is used on ", module.place(use)
     keys = {i.slice.value for i in items if is_load(i) and isinstance(i.slice, ast.Constant)}
     # A single key, such as "model", says too little about who wrote the file.
     files = program.mentioning("torch.save") if len(keys) > 1 else []
@@ -72,36 +76,51 @@ def _content(program: Program, load: ast.Call) -> Message | None:
     found = []
     for save in sorted(saves, key=lambda save: program.module(save).place(save)):
         saved = _entries(program, argument(save, "obj", 0) or save)
-        if (len(keys) > 1 and len(keys & saved.keys()) > len(keys) / 2) or _same_file(
-            program, load, save
-        ):
+        has_keys = len(keys) > 1 and len(keys & saved.keys()) > len(keys) / 2
+        if has_keys or _same_file(program, load, save):
             kind = next(filter(None, (_class(program, v) for v in saved.values())), None)
             found.append(kind and (f"the {kind} saved on ", program.module(save).place(save)))
     return found[0] if found and all(found) and found[0] else None
 
 
-def _uses(program: Program, load: ast.Call) -> list[ast.expr]:
-    """The call, and the reads of a local variable that holds nothing but loaded files."""
+def _uses(program: Program, load: ast.expr) -> list[ast.expr]:
+    """An expression, and the reads of a variable that can only hold its value."""
     module = program.module(load)
     match module.parent(load):
         case ast.Assign([ast.Name(name) as target]):
-            values = map(program.assigned, module.bindings(name, target))
-            if all(isinstance(v, ast.Constant) or "load" in last_name(v) for v in values):
-                reads = filter(is_load, module.named(name))
-                return [load, *(node for node in reads if target in program.definitions(node))]
+            reads = (n for n in module.named(name) if isinstance(n, ast.Name) and is_load(n))
+            return [load, *(node for node in reads if _holds_only(program, node, target))]
     return [load]
 
 
+def _holds_only(program: Program, read: ast.Name, target: ast.Name) -> bool:
+    """Other files that are loaded into it, and None, do not count."""
+    stores = reaching(program, read) if target in program.definitions(read) else []
+    values = (program.assigned(store) for store in stores if store is not target)
+    return target in stores and all(
+        isinstance(value, ast.Constant) or last_name(value) == "load" for value in values
+    )
+
+
 def _same_file(program: Program, load: ast.Call, save: ast.Call) -> bool:
-    read, written = argument(load, "f", 0), argument(save, "f", 1)
+    read, written = _path(program, argument(load, "f", 0)), _path(program, argument(save, "f", 1))
     if not (read and written and ast.dump(read) == ast.dump(written)):
         return False
     pairs = zip(parts(read), parts(written), strict=True)
     return all(program.definitions(left) == program.definitions(right) for left, right in pairs)
 
 
+def _path(program: Program, file: ast.expr | None) -> ast.expr | None:
+    """The ``path`` behind ``with open(path) as file``, or behind a variable."""
+    stores = reaching(program, file) if isinstance(file, ast.Name) else []
+    match [program.parent(store) for store in stores]:
+        case [ast.withitem(ast.Call(ast.Name("open"), [path, *_])) | ast.Assign(value=path)]:
+            return path
+    return file
+
+
 def _entries(program: Program, saved: ast.expr) -> dict[object, ast.expr]:
-    """The values of a saved dict by their keys. Anything else is under None."""
+    """The values of a saved dict by their keys. Any other new value is its own key."""
     found: dict[object, ast.expr] = {}
     stores = reaching(program, saved) if isinstance(saved, ast.Name) else []
     for source in [program.assigned(store) or saved for store in stores] or [saved]:
@@ -111,7 +130,7 @@ def _entries(program: Program, saved: ast.expr) -> dict[object, ast.expr]:
         elif isinstance(source, ast.Call) and last_name(source) == "dict":
             found |= {keyword.arg: keyword.value for keyword in source.keywords}
         elif isinstance(source, ast.Call):
-            found[None] = source
+            found[source] = source
     return found
 
 

@@ -69,7 +69,7 @@ def _witness(timeline: Timeline, step: Event) -> Event | None:
     # One of several optimizers may have gradients of its own, which never meet the scaler.
     steps = timeline.all(Kind.SCALER_STEP, Kind.PLAIN_STEP)
     backward = timeline.witness(step, earlier, Kind.SCALED_BACKWARD)
-    if backward and len({text(other.optimizer) for other in steps}) > 1:
+    if backward and len({other.optimizer and other.optimizer.key for other in steps}) > 1:
         plain = timeline.all(Kind.PLAIN_BACKWARD)
         has_own_loss = any(not timeline.exclude(other, backward, step) for other in plain)
         if has_own_loss or gradients.are_set_by_hand(timeline.program, timeline.module):

@@ -26,6 +26,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import chain
 
 from codemods.findings import Finding, Options
 from codemods.program import constants
@@ -91,10 +92,11 @@ def _forgets_scale(program: Program, scaler: ast.Call, loop: Loop) -> bool:
     if any(last_name(call) == "load_state_dict" for call in methods):
         return False
     optimizers = [call.args[0] for call in methods if last_name(call) == "step" and call.args]
-    made = [getattr(o, "node", o) for node in optimizers for o in calls.origins.of(node)]
-    inside = calls.below(parts(loop))
-    return bool(made) and all(
-        isinstance(node, ast.Call | ast.arg)
-        and not (program.contains(loop, node) or program.routine(node) in inside)
-        for node in made
+    origins = [getattr(o, "node", o) for node in optimizers for o in calls.origins.of(node)]
+    made = [node for node in origins if isinstance(node, ast.Call | ast.arg)]
+    if len(made) < len(origins):
+        return False
+    sites = (
+        call for r in calls.above(made) if isinstance(r, Function) for call in calls.callers(r)
     )
+    return bool(made) and not any(program.contains(loop, node) for node in chain(made, sites))

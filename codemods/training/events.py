@@ -12,7 +12,7 @@ from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.conditions import Conditions
 from codemods.program.control_flow import Jump, Walk
-from codemods.program.program import Program, Routine
+from codemods.program.program import Program, Routine, closure
 from codemods.program.scopes import Function
 from codemods.program.syntax import (
     argument,
@@ -29,6 +29,15 @@ from codemods.training.scalers import Scalers
 
 _MAX_DEPTH = 6
 _MAX_CALLS = 400
+_WORDS = (
+    "backward",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "grad",
+    "step",
+    "unscale_",
+    "zero_grad",
+)
 
 
 class Kind(Enum):
@@ -52,11 +61,11 @@ _SCALER_METHODS = {"unscale_": Kind.UNSCALE, "step": Kind.SCALER_STEP, "update":
 
 
 class Reference(NamedTuple):
-    """An object, as the outermost function that has it would spell it."""
+    """An object. ``key`` is the same in every function, and ``text`` is for messages."""
 
     key: str
     text: str
-    #: The expression where it is used, and the one from which its spelling starts.
+    #: The expression where it is used, and the outermost variable that leads to it.
     node: ast.expr
     root: ast.expr
 
@@ -74,6 +83,35 @@ START = Event(Kind.START, ())
 _Latest: TypeAlias = frozenset[Event]
 
 
+def _operations(program: Program, statement: ast.stmt) -> list[ast.Call | ast.Attribute]:
+    """The calls that a statement makes itself, and the gradients that it reads."""
+    nodes = () if isinstance(statement, Function | ast.ClassDef) else expressions(statement)
+    return [
+        node
+        for node in nodes
+        if isinstance(node, ast.Call) or (isinstance(node, ast.Attribute) and node.attr == "grad")
+        if not any(isinstance(outer, ast.Lambda) for outer in program.ancestors(node))
+    ]
+
+
+def _names_with_events(program: Program) -> set[str]:
+    """The names of the functions that mention an operation, or another such function."""
+
+    def users(name: str) -> Iterator[str]:
+        routines = map(program.routine, program.named(name))
+        return (r.name for r in routines if isinstance(r, Function) and r.name != "__init__")
+
+    updates = [
+        node
+        for node in program.attributes("update")
+        if not getattr(program.call_of(node), "args", None)
+    ]
+    found = closure(
+        [*_WORDS, *(getattr(program.routine(node), "name", "step") for node in updates)], users
+    )
+    return set(found)
+
+
 class EventWalk(Walk[_Latest]):
     """Walks a routine, and those that it calls, as they run with the scaler on."""
 
@@ -86,7 +124,8 @@ class EventWalk(Walk[_Latest]):
         #: For each event, in the order in which they first run, those that may come just before.
         self.previous: dict[Event, set[Event]] = defaultdict(set)
         self.entered: set[Routine] = set()
-        self._names = set(self.scalers.spellings(program.module(routine)))
+        self._module = program.module(routine)
+        self._names = set(self.scalers.spellings(self._module))
         self._stack: list[tuple[ast.Call, Function]] = []
         self._paths: set[tuple[ast.expr, ...]] = set()
         self._idle: set[tuple[ast.Call, Function]] = set()
@@ -118,13 +157,7 @@ class EventWalk(Walk[_Latest]):
         return self._is_scaler(node) or None
 
     def evaluate(self, statement: ast.stmt, state: _Latest) -> _Latest:
-        for node in (
-            () if isinstance(statement, Function | ast.ClassDef) else expressions(statement)
-        ):
-            if not isinstance(node, ast.Call | ast.Attribute):
-                continue
-            if any(isinstance(outer, ast.Lambda) for outer in self.program.ancestors(node)):
-                continue
+        for node in self.program.cached(_operations, statement):
             if event := self._event(node):
                 state = self._record(event, state)
             elif isinstance(node, ast.Call):
@@ -137,8 +170,9 @@ class EventWalk(Walk[_Latest]):
         return frozenset({event})
 
     def _call(self, call: ast.Call, state: _Latest) -> _Latest:
-        targets = [f for f in self.calls.targets(call) if f.name not in ("forward", "__init__")]
         is_lent = any(map(self._is_scaler, arguments(call)))
+        found = self.calls.targets(call) if is_lent or self._may_hold_events(call) else []
+        targets = [function for function in found if function.name not in ("forward", "__init__")]
         self._paths.add(self._path(call) if targets else ())
         is_far = len(self._stack) >= _MAX_DEPTH or len(self._paths) > _MAX_CALLS
         if (
@@ -157,6 +191,17 @@ class EventWalk(Walk[_Latest]):
         if self._count > count and len(targets) > 1 and self.calls.is_guess(call):
             return self._record(Event(Kind.UNKNOWN, self._path(call)), after)
         return after
+
+    def _may_hold_events(self, call: ast.Call) -> bool:
+        """Going by names, since most calls are of no interest and resolving them is slow."""
+        program, names = self.program, self.program.cached(_names_with_events)
+        if functions := [f for f in program.definitions(call.func) if isinstance(f, Function)]:
+            return any(
+                f.name in names or program.module(f).path not in program.texts for f in functions
+            )
+        return last_name(call) in names or (
+            "__call__" in names and not program.qualified(call.func)
+        )
 
     def _enter(self, call: ast.Call, function: Function, state: _Latest) -> _Latest | None:
         if (call, function) in self._idle:
@@ -189,8 +234,7 @@ class EventWalk(Walk[_Latest]):
     def _event(self, node: ast.Call | ast.Attribute) -> Event | None:
         path = self._path(node)
         if isinstance(node, ast.Attribute):
-            is_read = node.attr == "grad" and gradients.is_measured(self.calls, node)
-            return Event(Kind.READ, path) if is_read else None
+            return Event(Kind.READ, path) if gradients.is_measured(self.calls, node) else None
         owner, name = receiver(node), last_name(node)
         if owner and name in _SCALER_METHODS and self._is_scaler(owner):
             optimizer = None if name == "update" else argument(node, "optimizer", 0)
@@ -250,5 +294,6 @@ class EventWalk(Walk[_Latest]):
             elif isinstance(passed := self._passed(root, stack), ast.Name | ast.Attribute):
                 root, stack = passed, stack[:-1]
             else:
-                key, text = self.conditions.key(root), ast.unparse(root)
-                return Reference(key + suffix, text + suffix, node, root)
+                is_here = self.program.module(node) is self._module
+                text = ast.unparse(node) if is_here else ast.unparse(root) + suffix
+                return Reference(self.conditions.key(root) + suffix, text, node, root)
