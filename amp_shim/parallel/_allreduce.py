@@ -41,6 +41,10 @@ class AllReduce:
         return dist.get_world_size() / self.predivide_factor
 
 
+# A wrapper pickled by release 0.1 names a hook of this name, which nothing calls after loading.
+reduce_bucket = None
+
+
 class Reducer:
     """Reduces whatever gradients there are when a backward pass ends.
 

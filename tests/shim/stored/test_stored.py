@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import amp_shim as amp
+from amp_shim.parallel import _allreduce
 from tests.shim.stored.make import build, train
 
 
@@ -56,3 +57,8 @@ def test_a_pickled_optimizer_at_o2_is_refused_with_advice_that_works(stored):
     new = type(old)(model.parameters())
     new.load_state_dict(old.state_dict())
     assert_next_step(*amp.initialize(model, new, **options), stored["O2"], tolerance=1e-3)
+
+
+def test_the_names_in_a_pickled_ddp_wrapper_resolve():
+    for name in ("AllReduce", "reduce_bucket"):
+        assert hasattr(_allreduce, name)
