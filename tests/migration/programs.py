@@ -317,9 +317,8 @@ def _warm_up(setup, body, ending, data):
     if not found or "backward = " in rest:
         return _script(setup, body, ending, data)
     epoch = _script(f"on = ON and epoch == 1\n{found}{block.rstrip()}", body, "", data)["train.py"]
-    return {
-        "train.py": f"{early}{rest[len(block) :]}\nfor epoch in range(2):\n{_indent(epoch)}{ending}\n"
-    }
+    objects = rest[len(block) :]
+    return {"train.py": f"{early}{objects}\nfor epoch in range(2):\n{_indent(epoch)}{ending}\n"}
 
 
 def _or_only_test(setup, body, ending, data):
