@@ -36,7 +36,9 @@ def install(settings: dict[str, Any]) -> None:
         _wrap(wrapper, "step", recorder.attempt)
         _wrap(wrapper, "backward", scales.fp16_optimizer)
     _wrap(amp, "scale_loss", contextlib.contextmanager(scales.apex))
-    amp_shim.scale_loss = amp.scale_loss
+    if settings["float32"]:
+        _wrap(amp, "initialize", _initialize_in_float32)
+    amp_shim.scale_loss, amp_shim.initialize = amp.scale_loss, amp.initialize
     _wrap(torch.serialization, "save", _announce_write)
     torch.save = torch.serialization.save
 
@@ -68,6 +70,12 @@ def _wrap_step(
     """Wrap ``step`` in the new object's own class, since an override may never call the base's."""
     _wrap(type(owner), "step", around)
     init(owner, *args, **kw)
+
+
+def _initialize_in_float32(
+    initialize: Callable[..., Any], models: Any, optimizers: Any = None, *_: Any, **options: Any
+) -> Any:
+    return initialize(models, optimizers, opt_level="O0", num_losses=options.get("num_losses", 1))
 
 
 def _announce_write(save: Callable[..., None], obj: object, f: Any, *args: Any, **kw: Any) -> None:

@@ -81,9 +81,9 @@ class ModuleWatch:
                 self._names[module] = name
                 for own, parameter in module.named_parameters(name, recurse=False):
                     self._parameter_names.setdefault(id(parameter), own)
-                    self._disturb(parameter)
+                    self._perturb(parameter)
 
-    def _disturb(self, parameter: Tensor) -> None:
+    def _perturb(self, parameter: Tensor) -> None:
         if self._noise and parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
             noise = torch.randn(parameter.shape, generator=self._generator, device="cpu")
             parameter.data.copy_(parameter.data * (1 + self._noise * noise.to(parameter.device)))

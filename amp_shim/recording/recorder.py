@@ -66,6 +66,8 @@ class Recorder:
         if self._in_update:  # A subclass or a wrapper steps the optimizer inside it.
             return step(optimizer, *args, **kw)
         seconds = time.perf_counter() - self._clock
+        if self._steps in self._settings["skips"]:
+            return self._write_step(seconds, None)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         # On the host, so that recording does not fill the accelerator.
         weights = [_on_host(param) for param in params]

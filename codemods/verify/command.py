@@ -22,11 +22,12 @@ from codemods.verify.verdict import Result, Versions
 
 _STATUS = {"same": 0, "different": 1, "cannot tell": 2}
 _INTERRUPTED = 130
-_CONTEXT = {
-    "help_option_names": ["-h", "--help"],
-    "max_content_width": 100,
-    "ignore_unknown_options": True,
-}
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_CONTEXT = {"ignore_unknown_options": True, "show_default": True, "max_content_width": 100}
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_COUNT, _SEED = click.IntRange(min=1), click.IntRange(0, 2**31)
+_SECONDS, _FORMAT = click.FloatRange(min=0, min_open=True), click.Choice(["text", "json"])
 
 
 class _EndsWithCommand(click.Command):
@@ -39,50 +40,14 @@ class _EndsWithCommand(click.Command):
 
 
 @click.command(cls=_EndsWithCommand, context_settings=_CONTEXT)
-@click.option(
-    "--before", metavar="REVISION", help="Compare this git revision with the files as they are."
-)
-@click.option(
-    "--steps",
-    metavar="N",
-    type=click.IntRange(min=1),
-    default=20,
-    show_default=True,
-    help="Stop each run after N optimizer steps.",
-)
-@click.option(
-    "--seed",
-    metavar="N",
-    type=click.IntRange(0, 2**31),
-    default=0,
-    show_default=True,
-    help="The seed of torch, numpy and random.",
-)
-@click.option(
-    "--timeout",
-    metavar="SECONDS",
-    type=click.FloatRange(min=0, min_open=True),
-    help="Give up on a run that takes longer.",
-)
-@click.option(
-    "--project",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="The top of the project.  [default: that of the git repository, or .]",
-)
-@click.option(
-    "--format",
-    "style",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    show_default=True,
-    help="The form of the report.",
-)
-@click.option(
-    "--plot",
-    "picture",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw the runs over each other, in a .png, .svg or .pdf file.",
-)
+@click.option("--before", metavar="REVISION", help="Compare this git revision with your files.")
+@click.option("--steps", metavar="N", type=_COUNT, default=20, help="Stop after N optimizer steps.")
+@click.option("--seed", metavar="N", type=_SEED, default=0, help="Seed torch, numpy and random.")
+@click.option("--timeout", metavar="SECONDS", type=_SECONDS, help="Give up on a longer run.")
+@click.option("--project", type=_FOLDER, help="The project's top.  [default: git's, or .]")
+@click.option("--format", "style", type=_FORMAT, default="text", help="The form of the report.")
+@click.option("--plot", "picture", type=_FILE, help="Draw the runs in a .png, .svg or .pdf file.")
+@click.help_option("-h", "--help")
 @click.argument("migration", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 def verify(style: str, picture: Path | None, **options: Any) -> None:
     """Run COMMAND before and after the migration, and say whether training stayed the same.
@@ -103,12 +68,13 @@ def verify(style: str, picture: Path | None, **options: Any) -> None:
         raise click.UsageError(
             f"With --before nothing is migrated, so {options['migration'][0]} has no use."
         )
+    if sys.platform != "linux":
+        raise click.UsageError("verify runs only on Linux.")
     context, progress = click.get_current_context(), _Progress(options["steps"])
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-            continue  # Under nohup.
-        previous = signal.signal(number, signal.default_int_handler)
-        context.call_on_close(functools.partial(signal.signal, number, previous))
+    for number in _SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup does.
+            previous = signal.signal(number, _interrupt)
+            context.call_on_close(functools.partial(signal.signal, number, previous))
     try:
         with contextlib.closing(progress):
             figure = picture and plot.new_figure(picture)
@@ -122,6 +88,13 @@ def verify(style: str, picture: Path | None, **options: Any) -> None:
     if picture and "after" in result.runs:
         plot.draw(figure, result, picture)
     context.exit(_STATUS[result.verdict])
+
+
+def _interrupt(*_: object) -> None:
+    """A second Ctrl-C must not cut the cleanup short."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _compare(
@@ -155,8 +128,6 @@ def _compare(
 
 
 def _sandbox(project: Path) -> Sandbox:
-    if sys.platform != "linux":
-        raise CannotRun("verify runs only on Linux.")
     if not Path.cwd().is_relative_to(project):
         raise CannotRun(f"Run verify from a folder inside the project, {project}.")
     if Path(tempfile.gettempdir()).resolve().is_relative_to(project):

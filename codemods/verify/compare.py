@@ -133,7 +133,11 @@ def _updates(steps: Sequence[Step], passes: int) -> int:
 def overflowed_differently(before: Run, after: Run) -> bool:
     """Whether a scale fell, and the runs did not apply the gradients of the same passes."""
     fell = any(min(scales) < scales[0] for run in (before, after) if (scales := run.scales()))
-    return fell and any(
+    return fell and applied_other_passes(before, after)
+
+
+def applied_other_passes(before: Run, after: Run) -> bool:
+    return any(
         (len(old.passes), old.update is None) != (len(new.passes), new.update is None)
         for _, _, old, new in _pairs(before, after)
     )

@@ -34,8 +34,12 @@ class Variant:
     passes: int = 2000
     #: The highest loss scale to start from.
     scale: float | None = None
-    #: The share of its size by which each weight is disturbed.
+    #: The share of its size by which each weight is perturbed.
     noise: float = 0.0
+    #: Whether ``amp.initialize`` is held to O0.
+    float32: bool = False
+    #: The steps to skip, from 0.
+    skips: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -94,9 +98,7 @@ class Runner:
             "folder": str(records),
             "steps": self.steps,
             "seed": self.seed,
-            "passes": variant.passes,
-            "scale": variant.scale,
-            "noise": variant.noise,
+            **{name: value for name, value in vars(variant).items() if name != "changes"},
             "project": str(view.project),
             "private": view.private,
             "changed": list(self.changed),

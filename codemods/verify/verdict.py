@@ -84,20 +84,20 @@ class _Comparison:
         rounding = compare.epsilon(before, after)
         repeat = self._run(replace(self._old, label="before, again"))
         _require_steps(repeat, "before, again")
-        chance = compare.earliest(
+        unrepeatable = compare.earliest(
             compare.beyond_rounding(before, repeat, rounding),
             compare.skip_difference(before, repeat),
             compare.length_difference(before, repeat),
         )
-        certain = compare.earliest(
+        definite = compare.earliest(
             dtype, fault, compare.skip_difference(before, after), self._early_end(before, after)
         )
         gap = compare.beyond_rounding(before, after, rounding)
-        if gap and all(gap.step < other.step for other in (certain, chance) if other):
+        if gap and all(gap.step < other.step for other in (definite, unrepeatable) if other):
             gap = self._beyond_amplified_rounding(before, after, repeat, rounding)
-        found = compare.earliest(certain, gap)
-        if chance and not (found and found.step < chance.step):
-            raise CannotRun(_not_repeatable(before, repeat, chance, rounding))
+        found = compare.earliest(definite, gap)
+        if unrepeatable and not (found and found.step < unrepeatable.step):
+            raise CannotRun(_not_repeatable(before, repeat, unrepeatable, rounding))
         if not found:
             _require_training(before)
             self._note_dtypes(before, after)
@@ -162,10 +162,18 @@ class _Comparison:
         self, before: Run, after: Run, repeat: Run, rounding: float
     ) -> Difference | None:
         """Training amplifies rounding. Measure how much, with weights that are off by that much."""
-        disturbed = self._run(replace(self._old, label="before, disturbed", noise=rounding))
-        _require_steps(disturbed, "before, disturbed")
-        found = compare.beyond_rounding(before, after, rounding, [repeat, disturbed])
+        perturbed = self._run(replace(self._old, label="before, perturbed", noise=rounding))
+        _require_steps(perturbed, "before, perturbed")
+        found = compare.beyond_rounding(before, after, rounding, [repeat, perturbed])
         wide = next((g.where for g in compare.gaps(before, after) if g.size > _WIDEST_GAP), None)
+        if found and before.imported_apex and not (wide and wide.step <= found.step):
+            # O2 also rounds sums and losses, and a small perturbation leaves that error as it is.
+            skips = [index for index, step in enumerate(before.steps) if step.update is None]
+            exact = self._run(
+                replace(self._old, label="before, float32", float32=True, skips=skips)
+            )
+            if not compare.applied_other_passes(before, exact):
+                found = compare.beyond_rounding(before, after, rounding, [repeat, perturbed, exact])
         if wide and not (found and found.step <= wide.step):
             advice = f" Try --steps {wide.step - 1}." if wide.step > 1 else ""
             raise CannotRun(

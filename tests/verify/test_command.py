@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from codemods.cli import main
-from tests.verify.scripts import APEX, NATIVE, edited
+from tests.verify.scripts import APEX, FP32, NATIVE, edited
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verify needs Linux")
 
@@ -63,6 +63,16 @@ def test_two_ranks_through_a_shell_script(project):
     assert steps[0]["gradient_norm"] == steps[3]["gradient_norm"]
     assert (project / "train.py").read_text() == script
     assert (project / "last.pt").read_text() == "mine"
+
+
+def test_the_migrations_options_add_mixed_precision(project):
+    (project / "train.py").write_text(FP32)
+    options = ["--add-amp", "--dtype", "bfloat16", "--device-type", "cpu", "--steps", "3"]
+
+    done = verify(*options, "--", "python", "-m", "train")
+
+    assert done.exit_code == 0, done.output
+    assert "The change adds mixed precision, in bfloat16." in done.stdout
 
 
 def test_a_revision_against_a_wrong_edit_by_hand(project):

@@ -13,7 +13,7 @@ def run_with(losses):
 
 
 @pytest.mark.parametrize(
-    ("after", "disturbed", "again", "expected", "step"),
+    ("after", "perturbed", "again", "expected", "step"),
     [
         ([1, 1.003, 1], None, [1, 1, 1], "same", None),
         ([1, 1.02, 1], [1, 1.01, 1], [1, 1, 1], "same", None),
@@ -24,12 +24,12 @@ def run_with(losses):
         ([1, 1], None, [1, 1, 1], "different", 3),
     ],
 )
-def test_a_gap_is_measured_against_the_controls(after, disturbed, again, expected, step):
+def test_a_gap_is_measured_against_the_controls(after, perturbed, again, expected, step):
     losses = {
         "before": [1, 1, 1],
         "after": after,
         "before, again": again,
-        "before, disturbed": disturbed,
+        "before, perturbed": perturbed,
     }
     versions = verdict.Versions({}, {}, dict, lambda run: False)
 

@@ -48,6 +48,25 @@ def test_o2_becoming_autocast_is_rounding(seed):
     assert verify(edited(APEX, O2), NATIVE, [ADAM], steps=20, seed=seed).verdict == "same"
 
 
+def test_rounding_that_only_o2_has_is_measured_in_float32():
+    model = (
+        "class Model(nn.Sequential):\n"
+        "    def forward(self, x):\n"
+        "        one = 1e3 * (self[1].bias.new_tensor(1.001) - 1)\n"  # 0.977 in float16.
+        "        return one * super().forward(x)\n\n\n"
+        "model = Model("
+    )
+    both = [("model = nn.Sequential(", model), SPIKE]
+    wrong = edited(NATIVE, ("lr=0.1", "lr=0.12"))
+
+    result = verify(edited(APEX, O2), NATIVE, both)
+
+    assert result.verdict == "same"
+    assert result.runs["before, float32"].dtypes() == {"float32"}
+    assert result.runs["before, float32"].steps[2].update is None
+    assert verify(edited(APEX, O2), wrong, both).verdict == "different"
+
+
 @pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS])
 def test_a_subclass_of_the_scaler_that_skips_steps_itself(tmp_path, overflows):
     read = ("    if index % 2:", "    print(model[0].weight.grad.norm())\n    if index % 2:")
