@@ -6,7 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TypeAlias, TypeVar, cast
 
@@ -230,6 +230,7 @@ class Program:
 
 class _Nearby(Program):
     _MAX_CHARACTERS = 150_000
+    _MAX_IMPORTERS = 40
 
     def __init__(self, whole: Program) -> None:
         super().__init__(whole.project, whole.seeds)
@@ -237,20 +238,25 @@ class _Nearby(Program):
 
     @cached_property
     def paths(self) -> list[Path]:
-        project, room = self.project, self._MAX_CHARACTERS
+        project, room, untried = self.project, self._MAX_CHARACTERS, self._MAX_IMPORTERS
         found = dict.fromkeys(self.seeds)
         # An importer's importers belong to the program, and those of an imported file do not.
         queue = [(path, True) for path in self.seeds]
         for path, is_above in queue:
-            importers = project.importers_of(path) if is_above else frozenset()
-            for source in project.readable(
-                [*sorted(importers), *sorted(project.imported_by(path))]
-            ):
+            possible = project.possible_importers(path) if is_above and untried else []
+            tried = sorted(possible, key=partial(_distance, path))[:untried]
+            untried -= len(tried)
+            importers = [other for other in tried if path in project.imported_by(other)]
+            for source in project.readable([*importers, *sorted(project.imported_by(path))]):
                 if source.path not in found and len(source.text) <= room:
                     room -= len(source.text)
                     found[source.path] = None
                     queue.append((source.path, source.path in importers))
         return sorted(found)
+
+
+def _distance(path: Path, other: Path) -> int:
+    return len(set(path.parts[:-1]) ^ set(other.parts[:-1]))
 
 
 def methods(classes: Iterable[ast.ClassDef], name: str) -> list[Function]:

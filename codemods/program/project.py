@@ -166,12 +166,15 @@ class Project:
 
     def importers_of(self, path: Path) -> frozenset[Path]:
         if path not in self._importers:
-            module = path.parent if path.stem == "__init__" else path.with_suffix("")
-            sources = self._able_to_import(module)
             self._importers[path] = frozenset(
-                source.path for source in sources if path in self.imported_by(source.path)
+                other for other in self.possible_importers(path) if path in self.imported_by(other)
             )
         return self._importers[path]
+
+    def possible_importers(self, path: Path) -> list[Path]:
+        """As far as their text tells, with no file parsed."""
+        module = path.parent if path.stem == "__init__" else path.with_suffix("")
+        return [source.path for source in self._able_to_import(module)]
 
     def _able_to_import(self, module: Path) -> list[Source]:
         """An import spells each name on the way from the importer's own folders to the module."""

@@ -25,6 +25,7 @@ from codemods.findings import Finding, Message, Options
 from codemods.program.binding import has_splat
 from codemods.program.calls import Calls
 from codemods.program.module import Module
+from codemods.program.origins import Instance
 from codemods.program.program import Program
 from codemods.program.reaching import reaching
 from codemods.program.syntax import argument, is_load, last_name, parts, receiver
@@ -142,12 +143,21 @@ def _class(program: Program, value: ast.expr) -> str | None:
     return kinds[0] if kinds and all(kinds) else None
 
 
+def _class_of_items(program: Program, call: ast.Call) -> str | None:
+    """For a list of the project's own objects, such as cached features."""
+    items = program.cached(Calls).origins.items(call)
+    classes = [item.cls.name for item in items if isinstance(item, Instance)]
+    return classes[0] if classes and len(classes) == len(items) else None
+
+
 def _refused(program: Program, origin: ast.AST, depth: int = 3) -> str | None:
     if not isinstance(origin, ast.Call):
         return None
     if last_name(origin) in objects.FLUENT_METHODS and (owner := receiver(origin)):
         return _refused(program, owner, depth)
     match program.definitions(origin.func):
+        case [ast.FunctionDef()] if kind := _class_of_items(program, origin):
+            return kind
         case [ast.ClassDef(name)]:
             return name
         case [ast.FunctionDef(body=[*_, ast.Return(ast.expr() as result)])] if depth:
