@@ -15,6 +15,10 @@ _INTRODUCTION = """\
 `amp-migrate explain CODE` prints the same text. [Command line and settings](cli.md) says how to
 select rules and how to silence a line.
 
+A rule reports only what the code shows. The AMP and TORCH rules follow values through about 150 KB
+of the files nearest to the one that they check, so in a large library they can miss a fault. What
+Python and numpy have removed is left to pyupgrade and ruff (`ruff check --select UP,NPY --fix`).
+
 | Code | Finds |
 | --- | --- |"""
 

@@ -91,6 +91,8 @@ def _warns(program: Program, node: ast.expr, name: str) -> bool:
             return False
         if isinstance(outer, ast.Call) and last_name(outer.func) in ("isinstance", "issubclass"):
             return False
+        if inner is node and isinstance(outer, ast.List | ast.Set):
+            return False  # A table of classes.
         is_choice = isinstance(outer, ast.If | ast.IfExp | Try)
         if is_choice and any(_is_new(program, part, name) for part in _other_arms(outer, inner)):
             return False

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from codemods.findings import Finding, Fix, Message
 from codemods.program.conditions import Condition, conjuncts, guards
 from codemods.program.module import Module
-from codemods.program.program import Program, closure
+from codemods.program.program import Program, Routine, closure
 from codemods.program.syntax import Loop, argument, is_pure, last_name, parts
 from codemods.torch_api import names
 from codemods.training import gradients
@@ -28,10 +28,10 @@ def timelines(program: Program, module: Module) -> list[Timeline]:
     spellings = program.cached(Scalers).spellings(module)
     uses = (node for name in sorted(spellings) for node in module.named(name))
 
-    def callers(routine: ast.AST) -> list[ast.AST]:
+    def callers(routine: Routine) -> list[Routine]:
         return [program.routine(node) for node in module.named(getattr(routine, "name", ""))]
 
-    routines = closure(map(program.routine, uses), callers)  # type: ignore[arg-type]
+    routines = closure(map(program.routine, uses), callers)
     walks = {routine: EventWalk(program, routine) for routine in routines}
     return [
         Timeline(module, walk)
