@@ -43,14 +43,11 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         value = program.assigned(target)
         if value is None or isinstance(target.slice, ast.Constant | ast.Slice):
             continue
-        sides = {dtypes.kind(target.value): target.value}
-        if None in sides or (sides := sides | {dtypes.kind(value): value}).keys() != {
-            Kind.LOWERED,
-            Kind.FLOAT,
-        }:
-            continue
         # Other indices copy, and cast as they do.
-        if Kind.INDEX not in map(dtypes.kind, items(target.slice)) or dtypes.is_tested(target):
+        if Kind.INDEX not in map(dtypes.kind, items(target.slice)):
+            continue
+        sides = {dtypes.kind(side): side for side in (target.value, value)}
+        if sides.keys() != {Kind.LOWERED, Kind.FLOAT} or dtypes.is_tested(target):
             continue
         if dtypes.regions(sides[Kind.LOWERED]) and dtypes.is_float(sides[Kind.FLOAT]):
             message = (

@@ -44,7 +44,8 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         is_chosen = argument(load, "weights_only") or argument(load, "pickle_module", 2)
         if is_chosen or has_splat(load) or not (content := _content(program, load)):
             continue
-        if not (any(map(program.whole.mentioning, _ALLOWANCES)) or is_guarded(program, load)):
+        words = (word for word in _ALLOWANCES if any(program.project.containing(word)))
+        if not (any(map(program.whole.mentioning, words)) or is_guarded(program, load)):
             message = (
                 "torch.load now defaults to weights_only=True, and refuses ",
                 *content,

@@ -1,8 +1,12 @@
 import pytest
 
-from tests.rules.projects import assert_marked
+from tests import harness
 
 USE = "model = amp.initialize(model)\n"
+
+
+def assert_marked(root, files):
+    harness.assert_marked(root, harness.check(root, harness.unmarked(files), "APEX001"), files)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +23,7 @@ USE = "model = amp.initialize(model)\n"
     ],
 )
 def test_a_file_is_reported_where_it_first_reaches_apex_amp(tmp_path, source):
-    assert_marked(tmp_path, source, "APEX001")
+    assert_marked(tmp_path, {"train.py": source})
 
 
 @pytest.mark.parametrize(
@@ -32,4 +36,4 @@ def test_a_file_is_reported_where_it_first_reaches_apex_amp(tmp_path, source):
 )
 def test_an_amp_that_is_handed_on_is_reported_at_its_import_alone(tmp_path, user):
     files = {"train.py": user, "compat.py": "from apex import amp  # APEX001\n"}
-    assert_marked(tmp_path, files, "APEX001")
+    assert_marked(tmp_path, files)
