@@ -183,6 +183,9 @@ class Calls:
             return parts(code.body)
         return [node for statement in flatten(code.body) for node in expressions(statement)]
 
+    def is_generator(self, function: Function) -> bool:
+        return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in self.body(function))
+
     def _list_callees(self, code: Code) -> list[Code]:
         return list(dict.fromkeys(c for node in self.body(code) for c in self.may_run(node)))
 

@@ -66,7 +66,7 @@ _REPORTS = frozenset(
 #: gradients, such as ``step``, ``update``, ``clip`` and ``log``, are left out.
 HARMLESS_METHODS = (
     (OPTIMIZER_METHODS | MODULE_METHODS | precision.RESHAPES | precision.NEVER_HALF)
-    | (precision.LOWERED | _REPORTS)
+    | (precision.LOWERED | precision.PRODUCTS_IN_PLACE | _REPORTS)
     | frozenset(
         """abs add_ addcdiv_ addcmul_ append argwhere astype atan bincount ceil clamp clamp_
         clamp_max clamp_min copy_ cos div div_ expand_dims extend fill_ floor fmod get get_last_lr

@@ -21,6 +21,10 @@ LOWERED_BY_AUTOCAST = frozenset(
 )
 #: apex promoted their operands, and so does autocast. Outside it they refuse mixed types.
 PROMOTED = frozenset("bilinear cross dot grid_sample tensordot".split())
+#: apex cast their last two operands to the type of the first. Autocast leaves in-place ops alone.
+PRODUCTS_IN_PLACE = frozenset("addbmm_ addmm_ addmv_ addr_ baddbmm_".split())
+#: These run a module that they are given.
+MODULE_RUNNERS = frozenset("checkpoint checkpoint_sequential data_parallel functional_call".split())
 #: CUDA autocast refuses these. apex allowed them in float32.
 REFUSED = frozenset({"torch.nn.BCELoss", "torch.nn.functional.binary_cross_entropy"})
 

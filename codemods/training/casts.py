@@ -22,6 +22,7 @@ from codemods.program.syntax import (
     expressions,
     flatten,
     is_pure,
+    items,
     last_name,
     parts,
     position,
@@ -262,7 +263,7 @@ class Casts:
                 found += [
                     f
                     for f in targets
-                    if is_header or self._is_generator(f) or self._enters_trainer(call, f)
+                    if is_header or self.calls.is_generator(f) or self._enters_trainer(call, f)
                 ]
         if not self.training_only:
             covered = {*self.forwards}.union(
@@ -298,10 +299,21 @@ class Casts:
         is_known = self.activity.is_always_on(program.statement(call))
         return is_outside and not is_known and program.class_of(method) in kin
 
-    def _is_generator(self, function: Function) -> bool:
-        return any(isinstance(n, ast.Yield | ast.YieldFrom) for n in self.calls.body(function))
+    def _is_lazy(self, node: ast.expr) -> bool:
+        """Whether it runs only when a generator or a ``map`` in a variable is consumed."""
+        for outer in (node, *self.program.ancestors(node)):
+            parent = self.program.parent(outer)
+            is_kept = isinstance(parent, ast.Assign) and len(items(parent.targets[0])) == 1
+            if is_kept and (isinstance(outer, ast.GeneratorExp) or last_name(outer) == "map"):
+                return True
+        return False
 
     def _check_losses(self) -> None:
+        for node in (node for reasons in self.marks.values() for node in reasons):
+            if self._is_lazy(node):
+                raise Obstacle(
+                    node, "this forward pass runs later, when it is iterated", "use a list"
+                )
         for backward in self.backwards:
             if not self.activity.may_be_on(backward.statement):  # As in a notebook out of order.
                 raise Obstacle(backward.statement, "no `initialize` is seen to run before this")

@@ -240,7 +240,7 @@ class GradientWalk(ProgramWalk[Grads]):
             self.conflicts.setdefault(Conflict.DISCARDED, node)
         if Grads.LEFTOVER in states and node not in self.dropped_leftovers:
             self.dropped_leftovers.append(node)
-        if self._clears_all(node) or self._always_clears(node):
+        if (self._clears_all(node) and self._is_plain_clear(node)) or self._always_clears(node):
             return _changed(states, {*SCALED, Grads.STEPPED, Grads.OTHER}, Grads.NONE)
         return states | _changed(states, SCALED, Grads.NONE)
 
@@ -251,6 +251,15 @@ class GradientWalk(ProgramWalk[Grads]):
             return False
         others = (o for o in self.effects.optimizers if o is not self.optimizer)
         return not any(receiver(node) in other.holders for other in others)
+
+    def _is_plain_clear(self, node: ast.expr) -> bool:
+        """False for a ``zero_grad`` of the project's that does something else."""
+        own = self.calls.targets(node) if isinstance(node, ast.Call) else []
+        bodies = [self.calls.body(function) for function in own]
+        return not self.calls.find(node, self.effects.sets_gradients) and all(
+            any(map(self._may_clear, body)) or any(last_name(n) == "zero_grad" for n in body)
+            for body in bodies
+        )
 
     def _clears_all(self, node: ast.expr) -> bool:
         owner = receiver(node) if isinstance(node, ast.Call) else None

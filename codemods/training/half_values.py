@@ -82,6 +82,8 @@ class HalfValues:
         name, is_first = self.ops.name(use), self.ops.operands(use)[:1] == [node]
         if name in ("cpu", "numpy"):
             return is_first and not self._becomes_number(use)
+        if device == "cpu" and name in precision.PROMOTED:
+            return True
         is_left_by_cpu = device == "cpu" and name in precision.FLOAT_ON_CUDA
         return is_first and (name in precision.FLOAT_UNDER_APEX or is_left_by_cpu)
 

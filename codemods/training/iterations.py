@@ -51,6 +51,10 @@ class Iterations:
         routine = self.program.routine(node)
         return routine in self._scopes and not self._has_own_loop(routine)
 
+    def is_around(self, loop: ast.AST) -> bool:
+        """Whether a loop, such as one over epochs, leads to backward passes."""
+        return any(self._leads_to_backward(n) for n in ast.walk(loop) if isinstance(n, ast.Call))
+
     def precedes_backward(self, statement: ast.stmt) -> bool:
         return self.contains(statement) and any(
             position(statement) <= position(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from enum import Enum, auto
-from functools import cache
+from functools import cache, cached_property
 
 from codemods.program.calls import Calls
 from codemods.program.origins import Added, Instance, Item, Origin
@@ -128,10 +128,22 @@ class Models:
             if name.startswith(("torchvision.models.", "torch.hub.", "torch.jit.")):
                 return Callee.MODULE
             is_plain = libraries.is_known(name) and "load" not in last
-            return None if is_plain or name == "functools.partial" else Callee.VALUE
+            if is_plain or name == "functools.partial":
+                return None
+            return Callee.MODULE if self._is_like_a_model(origin) else Callee.VALUE
         if origin is value and isinstance(value, ast.Attribute):  # A method, or a submodule.
             return Callee.VALUE if self.program.instance_of(value.value) else None
         return Callee.VALUE if isinstance(origin, ast.arg | ast.Attribute | Item) else None
+
+    def _is_like_a_model(self, made: ast.Call) -> bool:
+        """Whether unknown code made it as it made a model, or it is treated like a module."""
+        makers = {self.calls.library(call) for call in self.made if isinstance(call, ast.Call)}
+        return self.calls.library(made) in makers - {""} or made in self._treated_as_modules
+
+    @cached_property
+    def _treated_as_modules(self) -> set[Origin]:
+        methods = (m for name in ("eval", "parameters") for m in self.program.attributes(name))
+        return {origin for method in methods for origin in self.origins.of(method.value)}
 
     def has_weights(self, cls: ast.ClassDef) -> bool:
         """False for a plain class, and for a module that builds no layer, such as a loss."""

@@ -53,9 +53,9 @@ class Operations:
 
     def _lends_model(self, node: ast.expr) -> bool:
         """Whether unknown code computes something with a model that it is given."""
-        if not (
-            isinstance(node, ast.Call) and self.is_used(node) and self.effects.is_unknown(node)
-        ):
+        if not (isinstance(node, ast.Call) and self.is_used(node)):
+            return False
+        if not (self.effects.is_unknown(node) or self.name(node) in precision.MODULE_RUNNERS):
             return False
         is_given = any(value in self.models for value in arguments(node))
         return is_given and not libraries.is_class(last_name(node))

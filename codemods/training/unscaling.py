@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
+from itertools import islice
 
-from codemods.program.origins import Origin
-from codemods.program.syntax import argument, is_constant, last_name, receiver, root
+from codemods.program.syntax import argument, last_name, receiver, root
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.effects import Effects
 from codemods.training.gradient_state import SCALED, Conflict, GradientWalk, Grads
-from codemods.training.loop import Backward, Optimizer
+from codemods.training.hidden_conflicts import (
+    implicit_reads,
+    kept_gradients,
+    losses_without_gradients,
+)
+from codemods.training.loop import Optimizer
+from codemods.training.obstacle import Obstacle
 from codemods.training.parameters import holds_exactly
 
 _PENDING = {*SCALED, Grads.UNSCALED}
@@ -42,16 +48,17 @@ class _Planner:
         self.calls, self.program = runs.calls, runs.program
 
     def plan(self) -> Unscaling:
+        for node in kept_gradients(self.effects):
+            raise Obstacle(node, "these gradients are kept, and used where they may be scaled")
         walk = GradientWalk(self.optimizer, self.effects, self.runs)
         plan = Unscaling(self.optimizer, walk, self._conflicts(walk))
         plan.steps = [step for step, states in walk.at_step.items() if states & _PENDING]
         if self.optimizer.is_plural:
             plan.conflicts[Conflict.SEVERAL] = self.optimizer.backwards[0].statement
-        for backward in self.optimizer.backwards:
-            if leaf := self._constant_loss(backward):
-                plan.conflicts.setdefault(
-                    Conflict.NO_BACKWARD, plan.steps[0] if plan.steps else leaf
-                )
+        for read in islice(implicit_reads(self.optimizer, self.effects), 1):
+            plan.conflicts.setdefault(Conflict.READ, read)
+        for sign in islice(losses_without_gradients(self.optimizer, self.effects), 1):
+            plan.conflicts.setdefault(Conflict.NO_BACKWARD, plan.steps[0] if plan.steps else sign)
         while not plan.conflicts and (read := self._next_read(walk, plan)):
             if unscaled := self._unscale_before(read, plan):
                 walk = unscaled
@@ -71,38 +78,7 @@ class _Planner:
                 conflicts.setdefault(Conflict.NO_STEP, step)  # There is no place for `update()`.
         if not any(states & _PENDING for states in walk.at_step.values()):
             conflicts.setdefault(Conflict.NO_BACKWARD, self.optimizer.steps[0])
-        for hook in ("register_forward_hook", "register_forward_pre_hook"):
-            for call in filter(None, map(self.program.call_of, self.program.attributes(hook))):
-                if read := self.calls.does(
-                    self.program.statement(call), self.effects.uses_gradients
-                ):
-                    conflicts.setdefault(Conflict.READ, read)
         return conflicts
-
-    def _constant_loss(self, backward: Backward) -> ast.AST | None:
-        """A loss made as ``torch.zeros((), requires_grad=True)`` gives no parameter a gradient."""
-        origins: list[Origin] = list(self.calls.origins.of(backward.loss))
-        for origin in origins:
-            operands: list[ast.expr] = []
-            if isinstance(origin, ast.BinOp):
-                operands = [origin.left, origin.right]
-            elif isinstance(origin, ast.Call):
-                if self.calls.library(origin).startswith("torch.") and self._is_made_a_leaf(origin):
-                    return origin
-                if last_name(origin) in ("mean", "sum") and (owner := receiver(origin)):
-                    operands = origin.args[:1] or [owner]
-            origins += (o for n in operands for o in self.calls.origins.of(n) if o not in origins)
-        return None
-
-    def _is_made_a_leaf(self, made: ast.Call) -> bool:
-        if is_constant(argument(made, "requires_grad"), True):
-            return True
-        marks = (
-            *self.program.attributes("requires_grad"),
-            *self.program.attributes("requires_grad_"),
-        )
-        nearby = (m for m in marks if self.program.routine(m) is self.program.routine(made))
-        return any(made in self.calls.origins.of(mark.value) for mark in nearby)
 
     def _next_read(self, walk: GradientWalk, plan: Unscaling) -> ast.expr | None:
         return next(

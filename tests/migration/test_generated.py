@@ -13,7 +13,7 @@ import pytest
 
 from tests.migration import programs, training
 
-SEEDS = range(80)
+SEEDS = [*range(80), 1181]
 
 
 def compare(seed, root):

@@ -8,7 +8,7 @@ from tests import harness
 from tests.migration import training
 
 FOLDER = Path(__file__).with_name("cases")
-CASES = harness.load(FOLDER / "shapes.toml", FOLDER / "precision.toml")
+CASES = harness.load(*(FOLDER / f"{name}.toml" for name in ("shapes", "precision", "indirect")))
 
 
 @pytest.mark.parametrize("case", CASES)

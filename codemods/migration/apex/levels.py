@@ -11,14 +11,16 @@ import ast
 from collections.abc import Iterator
 
 from codemods.migration.patch import Patch
+from codemods.program.conditions import branches
 from codemods.program.constants import number
 from codemods.program.origins import INDEX
 from codemods.program.program import closure
-from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver
+from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver, same
 from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
 from codemods.training.gradient_state import Conflict
 from codemods.training.half_values import HalfValues
+from codemods.training.hidden_conflicts import implicit_reads
 from codemods.training.loop import LEVELS, Setup
 from codemods.training.models import Callee
 from codemods.training.obstacle import Obstacle
@@ -57,16 +59,30 @@ def check_master_weights(training: Training) -> None:
             ):
                 reason = f"{conflict.value}, and {where} apex kept them apart from the optimizer's"
                 raise Obstacle(found, reason)
+        for step in _unevenly_cleared(plan, training):
+            reason = f"these gradients may outlast the step, and {where} apex cleared them itself"
+            raise Obstacle(step, reason)
         for node in _weight_edits(plan, training):
             reason = f"{where} the next step overwrites the weights that this edits"
             raise Obstacle(node, reason, 'write opt_level="O1" if the edit is meant to last')
 
 
+def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]:
+    """The walk takes several optimizers for one, and so a clear of one for a clear of all."""
+    program, optimizer = training.program, plan.optimizer
+    found = filter(None, map(program.call_of, program.attributes("zero_grad")))
+    clears = [call for call in found if receiver(call) in optimizer.holders]
+    for step in optimizer.steps if optimizer.is_plural and clears else ():
+        own = (call for call in clears if same(receiver(call) or call, receiver(step) or step))
+        if not any(set(branches(program, call)) <= set(branches(program, step)) for call in own):
+            yield step
+
+
 def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects = training.calls, training.effects
-    for read in plan.walk.reads:
+    for read in [*plan.walk.reads, *implicit_reads(plan.optimizer, effects)]:
         below = (node for code in calls.below([read]) for node in calls.body(code))
-        is_over = plan.walk.is_after_training(read)
+        is_over = read in plan.walk.reads and plan.walk.is_after_training(read)
         for node in (read, *below):
             is_unknown = not is_over and effects.is_given_parameters(node)
             if not (is_unknown or effects.uses_gradients(node)):
@@ -149,6 +165,10 @@ def _is_worse_in_half(node: ast.expr, use: ast.expr, half: HalfValues, training:
         other = use.right if use.left is node else use.left
         size = number(training.program, other)
         is_product = other in half and isinstance(use.op, ast.Mult | ast.Div)
+        # A script that also runs at O1 has met its other operands in float16 already.
+        is_new = not any("O1" in setup.levels for setup in training.setups)
+        if is_new and size is None and not (isinstance(use.op, ast.Div) and use.left is node):
+            return True
         return is_product or bool(size and not _SAFE_FACTORS[0] <= abs(size) <= _SAFE_FACTORS[1])
     if not isinstance(use, ast.Call):
         return False

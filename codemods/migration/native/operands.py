@@ -54,7 +54,19 @@ class Operands:
             self.patch.add(Replace(call.func, Code(f"{helper}({{0}})", (call.func,))))
 
     def widen_for_consumers(self) -> None:
+        self._match_in_place_products()
         self.widen(special.widened_operands(self.casts, self.nodes, self.spelling.device))
+
+    def _match_in_place_products(self) -> None:
+        uses = (use for _, use in self.casts.half.uses() if self.casts.is_alive(use))
+        for call in dict.fromkeys(use for use in uses if isinstance(use, ast.Call)):
+            if self.ops.name(call) not in precision.PRODUCTS_IN_PLACE:
+                continue
+            target = self.ops.operands(call)[0]
+            if not isinstance(target, ast.Name):
+                raise Obstacle(call, "this product in place may mix float16 and float32")
+            for node in call.args[-2:]:
+                self.patch.add(Replace(node, Code(f"{{0}}.to({target.id}.dtype)", (node,))))
 
     def widen(self, nodes: Iterable[ast.expr]) -> None:
         for node in nodes:
