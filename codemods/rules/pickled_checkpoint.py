@@ -44,14 +44,24 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         is_chosen = argument(load, "weights_only") or argument(load, "pickle_module", 2)
         if is_chosen or has_splat(load) or not (content := _content(program, load)):
             continue
-        words = (word for word in _ALLOWANCES if any(program.project.containing(word)))
-        if not (any(map(program.whole.mentioning, words)) or is_guarded(program, load)):
+        if not (_may_be_allowed(program, module) or is_guarded(program, load)):
             message = (
                 "torch.load now defaults to weights_only=True, and refuses ",
                 *content,
                 "; save plain data, or allow the class with torch.serialization.safe_globals",
             )
             yield module.finding(load, CODE, message)
+
+
+def _may_be_allowed(program: Program, module: Module) -> bool:
+    """Whether a file allows classes, unless it is in another part of a large repository."""
+    project = program.project
+    own = project.folders_from(module.path.parent)[-2:-1]
+    for path in (path for word in _ALLOWANCES for path in project.containing(word)):
+        theirs = project.folders_from(path.parent)[-2:-1]
+        if not (own and theirs) or own == theirs or path in program.paths:
+            return True
+    return False
 
 
 def _calls(program: Program, module: Module, name: str) -> list[ast.Call]:
