@@ -17,7 +17,7 @@ from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.training import plain_loops, special_operations
 from codemods.training.analysis import Training
-from codemods.training.obstacle import Obstacle
+from codemods.training.obstacle import Obstacle, within_budget
 
 CODE = "ADD001"
 
@@ -33,7 +33,8 @@ def plan_additions(project: Project, seeds: Sequence[Path], options: Options) ->
             continue
         done.update(program.module(call).path for call in found)
         try:
-            patch = _add(program, found, options)
+            with within_budget(program, own[0]):
+                patch = _add(program, found, options)
             fix = patch.finish(f"{options.dtype} mixed precision")
             if not project.targets.issuperset(fix.edits):
                 raise Obstacle(own[0], "this needs edits to files that were not given")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 from pathlib import Path
 
@@ -25,7 +25,6 @@ class Patch:
         #: What still needs a person once the edits are made.
         self.leftovers: list[Finding] = []
         self._gone: set[ast.AST] = set()
-        self._names: dict[Path, set[str]] = defaultdict(set)
         #: The new imports and helpers of each file.
         self._preamble: dict[tuple[Path, object], Edit] = {}
 
@@ -66,7 +65,9 @@ class Patch:
         taken = {bound_name(node) or last_name(node) for node in ast.walk(routine)}
         return _first_free(wishes, taken)
 
-    def shared_name(self, wishes: Sequence[str], nodes: Sequence[ast.AST]) -> str:
+    def shared_name(
+        self, wishes: Sequence[str], nodes: Sequence[ast.AST], taken: Iterable[str] = ()
+    ) -> str:
         """A name that is new in the files of some nodes, and in those of their classes' kin."""
         program = self.program
         routines = [node if isinstance(node, Function) else program.routine(node) for node in nodes]
@@ -74,11 +75,7 @@ class Patch:
             c for cls in filter(None, map(program.class_of, routines)) for c in program.family(cls)
         ]
         modules = set(map(program.module, [*nodes, *kin]))
-        taken = set().union(*map(names_in, modules), *(self._names[m.path] for m in modules))
-        name = _first_free(wishes, taken)
-        for module in modules:
-            self._names[module.path].add(name)
-        return name
+        return _first_free(wishes, set(taken).union(*map(names_in, modules)))
 
     def helper_name(self, wish: str, at: ast.AST) -> str:
         return _first_free([wish], names_in(self.program.module(at), attributes=False))

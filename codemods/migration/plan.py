@@ -14,7 +14,7 @@ from codemods.migration.apex.uses import AmpFile
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.project import Project
-from codemods.training.obstacle import Obstacle
+from codemods.training.obstacle import Obstacle, within_budget
 
 
 def plan(project: Project, options: Options) -> list[Finding]:
@@ -56,7 +56,8 @@ def _try_native(group: Group, project: Project, options: Options) -> Patch | Fin
     program = _program(group, project)
     try:
         _check_readable(group, program)
-        return go_native(group.files, program, options)
+        with within_budget(program, group.main.first):
+            return go_native(group.files, program, options)
     except Obstacle as obstacle:
         return program.module(obstacle.node).finding(obstacle.node, "APEX002", str(obstacle))
 

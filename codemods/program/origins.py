@@ -75,7 +75,8 @@ class Origins:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.sites = program.cached(CallSites)
-        self._get = Solver(bounded=(self._value, self._items)).get
+        self.solver = Solver(bounded=(self._value, self._items))
+        self._get = self.solver.get
         self._added_to = cache(self._list_additions)
 
     def of(self, node: ast.AST) -> list[Origin]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import islice
@@ -11,6 +12,10 @@ ItemT = TypeVar("ItemT")
 _Key: TypeAlias = tuple[Callable[..., Iterable[Any]], tuple[Hashable, ...]]
 
 _LIMIT = 80
+
+
+class OverBudget(Exception):
+    """The solver has run as many equations as it may."""
 
 
 class Solver:
@@ -25,6 +30,8 @@ class Solver:
 
     def __init__(self, bounded: Collection[object] = ()) -> None:
         self._bounded = bounded
+        #: How many more equations may run.
+        self.budget = math.inf
         self._sets: dict[_Key, dict[Any, None]] = {}
         self._dependants: dict[_Key, dict[_Key, None]] = defaultdict(dict)
         self._pending: dict[_Key, None] = {}
@@ -51,6 +58,9 @@ class Solver:
                 is_bounded = equation in self._bounded
                 if is_bounded and size > _LIMIT:
                     continue
+                self.budget -= 1
+                if self.budget < 0:
+                    raise OverBudget
                 known.update(dict.fromkeys(equation(*arguments)))
                 if is_bounded and len(known) > _LIMIT:
                     kept = (item for item in known if item is not arguments[0])

@@ -3,6 +3,15 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from codemods.program.origins import Origins
+from codemods.program.program import Program
+from codemods.program.solver import OverBudget
+
+#: About a minute's work. It is a count, so that every machine comes to the same result.
+_BUDGET = 200_000
 
 
 class Obstacle(Exception):
@@ -11,3 +20,13 @@ class Obstacle(Exception):
     def __init__(self, node: ast.AST, reason: str, remedy: str = "") -> None:
         super().__init__(f"{reason}; to go native, {remedy}" if remedy else reason)
         self.node, self.reason = node, reason
+
+
+@contextmanager
+def within_budget(program: Program, at: ast.AST) -> Iterator[None]:
+    """A script that leads into a whole vendored library may take too long to follow."""
+    program.cached(Origins).solver.budget = _BUDGET
+    try:
+        yield
+    except OverBudget:
+        raise Obstacle(at, "this program is too large to follow") from None

@@ -55,8 +55,8 @@ class _Planner:
         plan.steps = [step for step, states in walk.at_step.items() if states & _PENDING]
         if self.optimizer.is_plural:
             plan.conflicts[Conflict.SEVERAL] = self.optimizer.backwards[0].statement
-        for read in islice(implicit_reads(self.optimizer, self.effects), 1):
-            plan.conflicts.setdefault(Conflict.READ, read)
+        for node in islice(implicit_reads(self.optimizer, self.effects), 1):
+            plan.conflicts.setdefault(Conflict.READ, node)
         for sign in islice(losses_without_gradients(self.optimizer, self.effects), 1):
             plan.conflicts.setdefault(Conflict.NO_BACKWARD, plan.steps[0] if plan.steps else sign)
         while not plan.conflicts and (read := self._next_read(walk, plan)):

@@ -215,8 +215,9 @@ def make_scalers(
     for index, scaler in enumerate(scalers):
         rivals = [other for other in scalers if other is not scaler and run_together(scaler, other)]
         around = [*training.calls.above(scaler.needs), *(s.call for s in scaler.setups)]
-        scaler.name = spelling.patch.shared_name(_names(scaler, bool(rivals)), around)
-        earlier = (other for other in rivals if other in scalers[:index])
+        earlier = [other for other in rivals if other in scalers[:index]]
+        wishes, taken = _names(scaler, bool(rivals)), [other.name for other in earlier]
+        scaler.name = spelling.patch.shared_name(wishes, around, taken)
         if any(_share_a_scale(scaler.plans[0], other.plans[0]) for other in earlier):
             spelling.patch.note(
                 scaler.backwards[0].statement,
