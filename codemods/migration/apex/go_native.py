@@ -54,6 +54,7 @@ def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelli
     patch, program = spelling.patch, spelling.patch.program
     called = _calls_by_member(uses, spelling)
     _check_private_names(program)
+    _check_other_passes(called["scale_loss"], program)
     setups = [read_setup(call, program.cached(Calls)) for call in called["initialize"]]
     setups = [members.take_initial_scale(setup, uses, patch) for setup in setups]
     backwards = [read_backward(call, program) for call in called["scale_loss"]]
@@ -124,6 +125,16 @@ def _check_private_names(program: Program) -> None:
                     is_constant(node, name) and not _is_idle(node, program)
                 ):
                     raise Obstacle(node, f"`{name}` is private to apex, and has no native form")
+
+
+def _check_other_passes(known: Sequence[ast.Call], program: Program) -> None:
+    """amp may also reach a file in a way that we do not follow."""
+    calls = program.cached(Calls)
+    for node in program.attributes("scale_loss"):
+        call, owner = program.call_of(node), node.value
+        is_undefined = isinstance(owner, ast.Name) and not program.resolve(owner)
+        if call and call not in known and not (is_undefined or calls.targets(call)):
+            raise Obstacle(call, "this may be amp's `scale_loss`", "import amp in this file")
 
 
 def _is_idle(node: ast.expr, program: Program) -> bool:
