@@ -97,9 +97,8 @@ class Casts:
         methods = [f for f in self.live if f.name == "forward" and self.program.class_of(f)]
         return closure(methods, self.calls.callees)
 
-    def code_under_autocast(self) -> list[ast.expr]:
-        """Every expression that may run under one of the new blocks."""
-        own = [node for statement in self.marks for node in self.cast_parts(statement)]
+    def code_under_autocast(self, own: Sequence[ast.expr]) -> list[ast.expr]:
+        """Every expression that may run under blocks which hold these."""
         called = dict.fromkeys([*self.calls.below(own), *self.forwards])
         inner = (node for code in called for node in self.calls.body(code))
         return [node for node in dict.fromkeys([*own, *inner]) if not self.runs.is_off(node)]
@@ -176,7 +175,10 @@ class Casts:
                 self.marks[statement] = reasons
         size = -1
         while size != (size := len(self.half.flow.holders) + len(self.marks)):
-            self.half.add(node for node in self.code_under_autocast() if self.ops.may_lower(node))
+            own = [node for statement in self.marks for node in self.cast_parts(statement)]
+            self.half.add(
+                node for node in self.code_under_autocast(own) if self.ops.may_lower(node)
+            )
             self._mark_consumers()
 
     def _trains(self, statement: ast.stmt) -> bool:

@@ -9,6 +9,7 @@ from codemods.program.calls import Code
 from codemods.program.constants import number
 from codemods.program.origins import Instance
 from codemods.program.program import methods
+from codemods.program.reaching import reaching
 from codemods.program.syntax import argument, is_store, last_name, receiver
 from codemods.torch_api import libraries, precision
 from codemods.training.casts import Casts
@@ -77,20 +78,15 @@ def is_surely_half(node: ast.expr, ops: Operations, depth: int = 0) -> bool:
 
 
 def reaching_value(name: ast.Name, ops: Operations) -> ast.expr | None:
-    """What was last assigned to a variable, if that stands in the same block or one around it."""
+    """The one value that a variable can have at a place."""
     program = ops.program
-    here = program.statement(name)
-    stores = [s for s in program.definitions(name) if program.routine(s) is program.routine(name)]
-    earlier = [s for s in stores if isinstance(s, ast.Name) and s.lineno < here.lineno]
-    if not earlier:
+    stores = reaching(program, name)
+    if len(stores) != 1:
         return None
-    statement = program.statement(earlier[-1])
-    dominates = any(program.contains(s, name) for s in program.block(statement))
-    if not dominates or program.loops(statement) != program.loops(here):
-        return None
+    statement = program.statement(stores[0])
     if isinstance(statement, ast.Assign) and last_name(statement.value) in precision.RESHAPES:
         return statement.value  # Also for each piece of a split.
-    return program.assigned(earlier[-1])
+    return program.assigned(stores[0])
 
 
 def products_of_widened(nodes: Sequence[ast.expr], ops: Operations) -> Iterator[ast.expr]:

@@ -1,8 +1,6 @@
-"""What O2 and O3 did that O1 did not, and whether a program depends on it.
+"""How the models are cast at O2 and O3.
 
-At O2 apex halved the model, widened its outputs, and ran everything else in float32. The optimizer
-worked on float32 copies, the master weights, so what a script did to the model's own gradients or
-weights never reached a step.
+There apex halved the model, widened its outputs, and ran everything else in float32.
 """
 
 from __future__ import annotations
@@ -10,21 +8,22 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.edits import Code
+from codemods.migration.native.enabled import render, terms_of_setup, unparse
+from codemods.migration.native.spelling import Spelling
 from codemods.migration.patch import Patch
-from codemods.program.conditions import branches
+from codemods.program.calls import Calls
 from codemods.program.constants import number
-from codemods.program.origins import INDEX
 from codemods.program.program import closure
-from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver, same
+from codemods.program.syntax import (
+    items,
+)
 from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
-from codemods.training.gradient_state import Conflict
 from codemods.training.half_values import HalfValues
-from codemods.training.hidden_conflicts import implicit_reads
 from codemods.training.loop import LEVELS, Setup
 from codemods.training.models import Callee
 from codemods.training.obstacle import Obstacle
-from codemods.training.unscaling import Unscaling
 
 #: On a float16 output these give what they give on its float32 copy, up to one rounding.
 _AS_GOOD_IN_HALF = precision.RESHAPES.union(
@@ -39,103 +38,19 @@ _AS_GOOD_IN_HALF = precision.RESHAPES.union(
 _SAFE_FACTORS = (1e-3, 100.0)
 
 
-def check_master_weights(training: Training) -> None:
-    for plan in training.unscalings:
-        levels = frozenset().union(*(setup.levels for setup in plan.optimizer.setups))
-        if "O2" not in levels:
-            continue
-        where = "at O2" if levels == {"O2"} else "in a run at O2"
-        for node in _uses_of_model_gradients(plan, training):
-            raise Obstacle(
-                node,
-                f"{where} this works on the model's own gradients, which apex left scaled and "
-                "never gave to the optimizer",
-                'use `amp.master_params(optimizer)` here, or write opt_level="O1"',
-            )
-        for conflict in (Conflict.STALE, Conflict.MIXED, Conflict.DISCARDED):
-            found = plan.conflicts.get(conflict)
-            if found and not (
-                isinstance(found, ast.Call) and receiver(found) in plan.optimizer.holders
-            ):
-                reason = f"{conflict.value}, and {where} apex kept them apart from the optimizer's"
-                raise Obstacle(found, reason)
-        for step in _unevenly_cleared(plan, training):
-            reason = f"these gradients may outlast the step, and {where} apex cleared them itself"
-            raise Obstacle(step, reason)
-        for node in _weight_edits(plan, training):
-            reason = f"{where} the next step overwrites the weights that this edits"
-            raise Obstacle(node, reason, 'write opt_level="O1" if the edit is meant to last')
+def models_cast_themselves(training: Training, patch: Patch) -> bool:
+    """Whether the models get ``autocast_forward``, in place of blocks around their calls."""
+    setups = training.setups
+    outside = _needs_float32_outputs(training) if any(s.casts_model for s in setups) else None
+    if outside or any(setup.halves_model for setup in setups):
+        _check_models_are_listed(training)
+    if outside:
+        _check_models_can_cast_themselves(training)
+        patch.note(outside, "at O2 this ran in float32, so at O2 only the model is under autocast")
+    return outside is not None
 
 
-def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]:
-    """The walk takes several optimizers for one, and so a clear of one for a clear of all."""
-    program, optimizer = training.program, plan.optimizer
-    found = filter(None, map(program.call_of, program.attributes("zero_grad")))
-    clears = [call for call in found if receiver(call) in optimizer.holders]
-    for step in optimizer.steps if optimizer.is_plural and clears else ():
-        own = (call for call in clears if same(receiver(call) or call, receiver(step) or step))
-        if not any(set(branches(program, call)) <= set(branches(program, step)) for call in own):
-            yield step
-
-
-def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
-    calls, effects = training.calls, training.effects
-    for read in [*plan.walk.reads, *implicit_reads(plan.optimizer, effects)]:
-        below = (node for code in calls.below([read]) for node in calls.body(code))
-        is_over = read in plan.walk.reads and plan.walk.is_after_training(read)
-        for node in (read, *below):
-            is_unknown = not is_over and effects.is_given_parameters(node)
-            if not (is_unknown or effects.uses_gradients(node)):
-                continue
-            given = [node.value] if isinstance(node, ast.Attribute) else []
-            given += arguments(node)[:1] if isinstance(node, ast.Call) else []
-            is_dead = training.runs.is_off(node)
-            if not (is_dead or (given and _are_masters(given[0], plan, training))):
-                yield node
-
-
-def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
-    """Whether the parameters in a value were all taken from the optimizer."""
-    if node in plan.optimizer.holders:
-        return True
-    calls, effects, runs = training.calls, training.effects, training.runs
-
-    def is_source(origin: object) -> bool:
-        names = ("master_params", "param_groups")
-        is_code = isinstance(origin, ast.AST) and origin is not INDEX
-        return (
-            is_code
-            and isinstance(origin, ast.AST)
-            and (last_name(origin) in names or runs.is_off(origin))
-        )
-
-    starts = [
-        o
-        for source in calls.sources(node)
-        if not is_source(source)
-        for o in calls.origins.of(source)
-    ]
-    reached = closure(starts, lambda o: () if is_source(o) else effects.inside(o))
-    others = [origin for origin in reached if not is_source(origin)]
-    return (not starts or len(others) < len(reached)) and not any(map(effects.is_holder, others))
-
-
-def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
-    calls, effects, casts = training.calls, training.effects, training.casts
-
-    def is_edit(node: ast.expr) -> bool:
-        if isinstance(node, ast.Call) or not effects.edits_weights(node):
-            return False
-        tensor = node.value if isinstance(node, ast.Attribute) else node
-        return effects.holds_parameters(tensor) and not _are_masters(tensor, plan, training)
-
-    for statement in flatten(s for routine in casts.drivers for s in routine.body):
-        if casts.is_in_iteration(statement) and not casts.interruption(statement):
-            found = (calls.find(node, is_edit) for node in expressions(statement))
-            yield from (node for node in found if node and not training.runs.is_off(statement))
-
-
-def needs_float32_outputs(training: Training) -> ast.expr | None:
+def _needs_float32_outputs(training: Training) -> ast.expr | None:
     """The code around the models, if any, that would compute something else under autocast."""
     casts, ops, calls = training.casts, training.ops, training.calls
 
@@ -182,13 +97,13 @@ def _is_worse_in_half(node: ast.expr, use: ast.expr, half: HalfValues, training:
     return bool(training.calls.library(use)) and ops.effects.is_unknown(use)
 
 
-def check_models_are_listed(training: Training) -> None:
+def _check_models_are_listed(training: Training) -> None:
     for node in training.models.given:
         if any(isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(node)):
             raise Obstacle(node, "at this level each of these models is cast", "write the list out")
 
 
-def check_models_can_cast_themselves(training: Training) -> None:
+def _check_models_can_cast_themselves(training: Training) -> None:
     """``autocast_forward`` only reaches ``forward``, and its class cannot be pickled."""
     program, casts = training.program, training.casts
     for node, use in HalfValues(training.ops, casts.half_inputs).uses():
@@ -211,6 +126,25 @@ def check_models_can_cast_themselves(training: Training) -> None:
                 raise Obstacle(
                     node, "at O2 this part of the model ran in float16 outside `forward`"
                 )
+
+
+def model_wrappers(setup: Setup, casts_forward: bool, spelling: Spelling) -> dict[ast.expr, Code]:
+    """The code that each model of a setup is passed through, if any."""
+    model = "{0}.half()" if setup.halves_model else "{0}"
+    if not (setup.casts_model and casts_forward):
+        return {node: Code(model, (node,)) for node in items(setup.models) if setup.halves_model}
+    quote = spelling.quote(setup.call)
+    terms = terms_of_setup(setup, spelling.patch.program.cached(Calls))
+    tests = [render([term for term in terms if term.kind != "not O0"], quote)]
+    if setup.level and not setup.levels <= {"O2", "O3"}:
+        tests.append(
+            f"({unparse(setup.level, quote)}) in " + spelling.quoted('("O2", "O3")', setup.call)
+        )
+    enabled = " and ".join(filter(None, tests))
+    enabled = enabled and ", enabled=" + unparse(ast.parse(enabled, mode="eval").body, quote)
+    option = enabled.replace("{", "{{").replace("}", "}}")
+    helper = spelling.helper("autocast_forward", setup.call)
+    return {node: Code(f"{helper}({model}{option})", (node,)) for node in items(setup.models)}
 
 
 def note_level(setup: Setup, patch: Patch) -> None:

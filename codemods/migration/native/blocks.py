@@ -1,4 +1,4 @@
-"""Write the autocast blocks, each switched on in just the runs that use mixed precision there."""
+"""Write the autocast blocks, each enabled in just the runs that use mixed precision there."""
 
 from __future__ import annotations
 
@@ -45,13 +45,13 @@ class Blocks:
 
     def write_with(self, scalers: Sequence[Scaler]) -> dict[Scaler, dict[ast.AST, str]]:
         """Write the scalers too, and return the name of each at the places that need it."""
-        self._choose_switches(scalers)
+        self._choose_conditions(scalers)
         self._name_hoisted()
         names = {scaler: scaler.write(self.spelling, self.hoisted) for scaler in scalers}
         self._write(names)
         return names
 
-    def _choose_switches(self, scalers: Sequence[Scaler]) -> None:
+    def _choose_conditions(self, scalers: Sequence[Scaler]) -> None:
         for region in self.regions.found:
             if self.training.runs.is_added or self._is_always_on(region, scalers):
                 continue
@@ -106,11 +106,11 @@ class Blocks:
         """Whether it is on in the same runs as one of the others."""
         runs = self.training.runs
 
-        def switch(setup: Setup) -> object:
+        def runs_with(setup: Setup) -> object:
             terms = terms_of_setup(setup, self.training.calls)
             return runs.facts[setup.call], [runs.conditions.key(term.node) for term in terms]
 
-        return setup in others or switch(setup) in map(switch, others)
+        return setup in others or runs_with(setup) in map(runs_with, others)
 
     def _flag_or_drop(self, region: Region) -> None:
         try:
@@ -152,10 +152,10 @@ class Blocks:
                 self.hoisted[value] = self.patch.fresh_name(wishes, region.first)
 
     def _write(self, scaler_names: dict[Scaler, dict[ast.AST, str]]) -> None:
-        switches = {r: f"{scaler_names[s][r.first]}.is_enabled()" for r, s in self._asks.items()}
-        switches |= self._write_flag()
+        conditions = {r: f"{scaler_names[s][r.first]}.is_enabled()" for r, s in self._asks.items()}
+        conditions |= self._write_flag()
         for region in self.found:
-            options = [f"enabled={switches[region]}"] if region in switches else []
+            options = [f"enabled={conditions[region]}"] if region in conditions else []
             options += ["cache_enabled=False"] * self.regions.needs_cache_off(region)
             autocast = self.spelling.autocast(region.first, *options)
             if region.hoisted:

@@ -43,10 +43,7 @@ class Regions:
         return [statement for statement in flatten(region.statements) if statement in self.marks]
 
     def code_under_autocast(self) -> list[ast.expr]:
-        own = [node for region in self.found for node in region.nodes]
-        called = dict.fromkeys([*self.calls.below(own), *self.casts.forwards])
-        nodes = dict.fromkeys([*own, *(node for code in called for node in self.calls.body(code))])
-        return [node for node in nodes if not self.casts.runs.is_off(node)]
+        return self.casts.code_under_autocast([n for region in self.found for n in region.nodes])
 
     def _cover(self, block: Sequence[ast.stmt]) -> Iterator[Region]:
         run: list[ast.stmt] = []

@@ -89,7 +89,7 @@ class Wiring:
             for call in self.calls.callers(routine):
                 self._settle(self._lift(start, routine, call), [*through, routine])
             return
-        if self.runs.is_added:  # There is no switch, so the arms of an `if` share one scaler.
+        if self.runs.is_added:  # It is always on, so the arms of an `if` share one scaler.
             arms = [outer for outer, _ in branches(self.program, start.statement)]
             start = self._around(start, arms)
         if start not in self.homes[routine]:

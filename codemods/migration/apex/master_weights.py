@@ -1,0 +1,116 @@
+"""Refuse a program that depends on the master weights of O2.
+
+At O2 the optimizer worked on float32 copies of the weights. What a script did to the model's own
+gradients or weights never reached a step, and natively it would.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.program.conditions import branches
+from codemods.program.origins import INDEX
+from codemods.program.program import closure
+from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver, same
+from codemods.training.analysis import Training
+from codemods.training.gradient_state import Conflict
+from codemods.training.hidden_conflicts import implicit_reads
+from codemods.training.obstacle import Obstacle
+from codemods.training.unscaling import Unscaling
+
+
+def check_master_weights(training: Training) -> None:
+    for plan in training.unscalings:
+        levels = frozenset().union(*(setup.levels for setup in plan.optimizer.setups))
+        if "O2" not in levels:
+            continue
+        where = "at O2" if levels == {"O2"} else "in a run at O2"
+        for node in _uses_of_model_gradients(plan, training):
+            raise Obstacle(
+                node,
+                f"{where} this works on the model's own gradients, which apex left scaled and "
+                "never gave to the optimizer",
+                'use `amp.master_params(optimizer)` here, or write opt_level="O1"',
+            )
+        for conflict in (Conflict.STALE, Conflict.MIXED, Conflict.DISCARDED):
+            found = plan.conflicts.get(conflict)
+            if found and not (
+                isinstance(found, ast.Call) and receiver(found) in plan.optimizer.holders
+            ):
+                reason = f"{conflict.value}, and {where} apex kept them apart from the optimizer's"
+                raise Obstacle(found, reason)
+        for step in _unevenly_cleared(plan, training):
+            reason = f"these gradients may outlast the step, and {where} apex cleared them itself"
+            raise Obstacle(step, reason)
+        for node in _weight_edits(plan, training):
+            reason = f"{where} the next step overwrites the weights that this edits"
+            raise Obstacle(node, reason, 'write opt_level="O1" if the edit is meant to last')
+
+
+def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]:
+    """The walk takes several optimizers for one, and so a clear of one for a clear of all."""
+    program, optimizer = training.program, plan.optimizer
+    found = filter(None, map(program.call_of, program.attributes("zero_grad")))
+    clears = [call for call in found if receiver(call) in optimizer.holders]
+    for step in optimizer.steps if optimizer.is_plural and clears else ():
+        own = (call for call in clears if same(receiver(call) or call, receiver(step) or step))
+        if not any(set(branches(program, call)) <= set(branches(program, step)) for call in own):
+            yield step
+
+
+def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
+    calls, effects = training.calls, training.effects
+    for read in [*plan.walk.reads, *implicit_reads(plan.optimizer, effects)]:
+        below = (node for code in calls.below([read]) for node in calls.body(code))
+        is_over = read in plan.walk.reads and plan.walk.is_after_training(read)
+        for node in (read, *below):
+            is_unknown = not is_over and effects.is_given_parameters(node)
+            if not (is_unknown or effects.uses_gradients(node)):
+                continue
+            given = [node.value] if isinstance(node, ast.Attribute) else []
+            given += arguments(node)[:1] if isinstance(node, ast.Call) else []
+            is_dead = training.runs.is_off(node)
+            if not (is_dead or (given and _are_masters(given[0], plan, training))):
+                yield node
+
+
+def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
+    """Whether the parameters in a value were all taken from the optimizer."""
+    if node in plan.optimizer.holders:
+        return True
+    calls, effects, runs = training.calls, training.effects, training.runs
+
+    def is_source(origin: object) -> bool:
+        names = ("master_params", "param_groups")
+        is_code = isinstance(origin, ast.AST) and origin is not INDEX
+        return (
+            is_code
+            and isinstance(origin, ast.AST)
+            and (last_name(origin) in names or runs.is_off(origin))
+        )
+
+    starts = [
+        o
+        for source in calls.sources(node)
+        if not is_source(source)
+        for o in calls.origins.of(source)
+    ]
+    reached = closure(starts, lambda o: () if is_source(o) else effects.inside(o))
+    others = [origin for origin in reached if not is_source(origin)]
+    return (not starts or len(others) < len(reached)) and not any(map(effects.is_holder, others))
+
+
+def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
+    calls, effects, casts = training.calls, training.effects, training.casts
+
+    def is_edit(node: ast.expr) -> bool:
+        if isinstance(node, ast.Call) or not effects.edits_weights(node):
+            return False
+        tensor = node.value if isinstance(node, ast.Attribute) else node
+        return effects.holds_parameters(tensor) and not _are_masters(tensor, plan, training)
+
+    for statement in flatten(s for routine in casts.drivers for s in routine.body):
+        if casts.is_in_iteration(statement) and not casts.interruption(statement):
+            found = (calls.find(node, is_edit) for node in expressions(statement))
+            yield from (node for node in found if node and not training.runs.is_off(statement))
