@@ -159,6 +159,12 @@ def beyond_rounding(
     return None
 
 
+def until_gap(before: Run, run: Run, size: float) -> Run:
+    """The steps of a run before the first that has a larger gap than this."""
+    end = next((gap.where.step - 1 for gap in gaps(before, run) if gap.size > size), None)
+    return Run({rank: steps[:end] for rank, steps in run.ranks.items()})
+
+
 def gaps(before: Run, after: Run) -> Iterator[Gap]:
     """In order of step, and within a step from cause to effect."""
     largest_loss = 0.0

@@ -17,6 +17,8 @@ Verdict = Literal["same", "different", "cannot tell"]
 
 # Where rounding alone explains a gap this wide, agreement says nothing.
 _WIDEST_GAP = 0.25
+# O0 also differs from O2 in having no master weights, so a gap this wide is not taken for rounding.
+_WIDEST_FLOAT32_GAP = 0.1
 # The second start is this far below the lowest scale that the runs reached.
 _SCALE_MARGIN = 4
 
@@ -172,6 +174,7 @@ class _Comparison:
             exact = self._run(
                 replace(self._old, label="before, float32", float32=True, skips=skips)
             )
+            exact = compare.until_gap(before, exact, _WIDEST_FLOAT32_GAP)
             if not compare.applied_other_passes(before, exact):
                 found = compare.beyond_rounding(before, after, rounding, [repeat, perturbed, exact])
         if wide and not (found and found.step <= wide.step):

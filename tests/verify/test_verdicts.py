@@ -67,6 +67,17 @@ def test_rounding_that_only_o2_has_is_measured_in_float32():
     assert verify(edited(APEX, O2), wrong, both).verdict == "different"
 
 
+def test_a_gradient_edit_that_o2_ignored_is_not_rounding():
+    edit = "model[4].bias.grad is None or model[4].bias.grad.mul_(0.8); "
+    before = edited(APEX, O2, ("optimizer.step(", f"{edit}optimizer.step("))
+    after = edited(NATIVE, ("scaler.step(", f"{edit}scaler.step("))
+
+    result = verify(before, after)
+
+    assert "before, float32" in result.runs
+    assert (result.difference.step, result.difference.module) == (1, "Sequential.4.bias")
+
+
 @pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS])
 def test_a_subclass_of_the_scaler_that_skips_steps_itself(tmp_path, overflows):
     read = ("    if index % 2:", "    print(model[0].weight.grad.norm())\n    if index % 2:")
