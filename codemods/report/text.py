@@ -38,8 +38,10 @@ def findings(outcome: Outcome) -> Iterator[str]:
     yield from _dependencies(outcome)
     if outcome.mode == "diff" and (folder := folder_of_patch(outcome)) != Path.cwd():
         yield f"Apply the patch in {_path(folder)}."
-    if any(entry.code.startswith("APEX") for entry in outcome.of_kind(*FIXES)):
-        before = " --before HEAD" if outcome.mode == "write" else ""
+    codes = {entry.code for entry in outcome.of_kind(*FIXES)}
+    if any(code.startswith(("ADD", "APEX")) for code in codes):
+        unwritten = " --add-amp" if "ADD001" in codes else ""
+        before = " --before HEAD" if outcome.mode == "write" else unwritten
         yield f"To see that training stays the same: amp-migrate verify{before} -- YOUR COMMAND"
 
 
