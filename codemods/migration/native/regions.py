@@ -10,8 +10,8 @@ from codemods.program.syntax import blocks, expressions, flatten, last_name, par
 from codemods.training.casts import Casts, is_backward
 from codemods.training.effects import NO_GRAD
 
-#: So many lines that need no autocast may lie between two that do, within one block.
-_MAX_GAP = 6
+#: So many statements that need no autocast may lie between two that do, within one block.
+_MAX_GAP = 5
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,11 @@ class Regions:
 
     def _may_join(self, statements: Sequence[ast.stmt]) -> bool:
         """Whether these, which need no autocast, are few and do the same under it."""
-        lines = sum((s.end_lineno or s.lineno) - s.lineno + 1 for s in statements)
+        inner = list(flatten(statements))
         tests = self.ops.effects.edits_weights, self.ops.may_lower, is_backward
-        return lines <= _MAX_GAP and not any(
+        return len(inner) <= _MAX_GAP and not any(
             self.casts.interruption(s) or any(self.calls.does(s, test) for test in tests)
-            for s in flatten(statements)
+            for s in inner
         )
 
     def needs_cache_off(self, region: Region) -> bool:
