@@ -210,6 +210,12 @@ def test_an_import_of_the_shim_stays_for_its_other_modules(tmp_path, line):
     assert migrated(tmp_path, code)[0] == code
 
 
+def test_an_unused_import_does_not_move_to_the_shim(tmp_path):
+    guard = "try:\n    from {0} import amp\n{1}except ImportError:\n    pass\namp.init()\n"
+    code, _ = migrated(tmp_path, guard.format("apex", "    from apex.amp import _amp_state\n"))
+    assert code == guard.format("amp_shim", "")
+
+
 def test_a_backward_pass_in_a_library_needs_the_launcher(tmp_path):
     code = "from apex import amp\nimport lib\nlib.fit(*amp.initialize(model, optimizer))\n"
     _, result = migrated(tmp_path, code)

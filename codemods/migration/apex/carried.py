@@ -25,6 +25,9 @@ def uses_through(start: ast.expr, program: Program) -> list[Use]:
     Apart from those it is only ever tested, so ``True`` can stand in for it.
     """
     calls = program.cached(Calls)
+    for node in program.definitions(start):
+        if not any(isinstance(outer, ast.ExceptHandler) for outer in program.ancestors(node)):
+            raise Obstacle(node, "this name is sometimes amp and sometimes something else")
     flow = Flow(calls)
     flow.add(start)
     for node in flow.exits:

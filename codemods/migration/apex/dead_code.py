@@ -177,15 +177,24 @@ def _is_public(program: Program, variable: _Variable) -> bool:
 def _remove_unused(variable: _Variable, before: Module, patch: Patch) -> bool:
     program, first = patch.program, variable.bindings[0]
     module = program.module(first)
-    if _is_read(module, first) or not _is_read(before, variable.earlier[0]):
+    is_ours = all(_only_imports_shim(program, node) for node in variable.bindings)
+    if _is_read(module, first) or not (is_ours or _is_read(before, variable.earlier[0])):
         return False
-    if not all(_can_go(program, node) for node in variable.bindings):
+    if not (is_ours or all(_can_go(program, node) for node in variable.bindings)):
         return False
     if is_used_outside(program.project, module, first) or _is_looked_up(program, first):
         return False
     for node in variable.bindings:
         patch.remove(node if isinstance(node, ast.alias) else program.statement(node))
     return True
+
+
+def _only_imports_shim(program: Program, binding: ast.AST) -> bool:
+    """An unused import of apex would otherwise make a file need amp-shim for nothing."""
+    if not (isinstance(binding, ast.alias) and program.qualified(binding).startswith("amp_shim.")):
+        return False
+    guard = guard_of(program, binding)
+    return guard is None or _is_empty(list(guard.fallback))
 
 
 def _is_read(module: Module, binding: ast.AST) -> bool:

@@ -14,6 +14,7 @@ from codemods.program.conditions import simplified
 from codemods.program.constants import declared_options
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
+from codemods.training.amp_runs import AmpRuns
 from codemods.training.loop import Setup
 from codemods.training.obstacle import Obstacle
 
@@ -83,9 +84,9 @@ def _is_flag(name: str, calls: Calls) -> bool:
     )
 
 
-def in_caller(term: Term, function: Function, call: ast.Call, calls: Calls) -> Term:
+def in_caller(term: Term, function: Function, call: ast.Call, runs: AmpRuns) -> Term:
     """The same condition in the words of one caller."""
-    node = _translated(term.node, function, call, calls)
+    node = _translated(term.node, function, call, runs.calls)
     if node is None:
         raise Obstacle(
             call,
@@ -93,7 +94,10 @@ def in_caller(term: Term, function: Function, call: ast.Call, calls: Calls) -> T
             f"only known inside `{function.name}`",
             "call `initialize` in the function that keeps the optimizer",
         )
-    return replace(term, node=node)
+    settled = {
+        id(part): ast.Constant(runs.answers[part]) for part in parts(node) if part in runs.answers
+    }
+    return replace(term, node=copy.deepcopy(node, settled) if settled else node)
 
 
 def _translated(

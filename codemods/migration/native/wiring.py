@@ -147,7 +147,7 @@ class Wiring:
             for branch, holds in around
             for term in terms_of_test(branch.test, holds, self.calls, self.runs.answers)
         ]
-        lifted = (in_caller(term, function, call, self.calls) for term in (*terms, *start.terms))
+        lifted = (in_caller(term, function, call, self.runs) for term in (*terms, *start.terms))
         return Start(self.program.statement(call), tuple(lifted), is_direct=False)
 
     def _outward(self, node: ast.AST) -> Iterator[Routine]:
