@@ -31,7 +31,8 @@ class AmpRuns:
         self.program, self.setups, self.answers = program, setups, answers
         self.calls, self.conditions = program.cached(Calls), program.cached(Conditions)
         self.truth, self.is_off = cache(self._truth), cache(self._is_off)
-        self._open: set[ast.expr] = set()
+        self._derived: dict[ast.expr, bool | None] = {}
+        self._depth = 0
         self.is_added = any(setup.is_added for setup in setups)
         self.facts = {setup.call: self._facts_at(setup) for setup in setups}
         self._shared = self._common(list(self.facts))
@@ -46,12 +47,12 @@ class AmpRuns:
     def _truth(self, test: ast.expr) -> bool | None:
         facts = self._own.get(self.program.module(test), self._shared)
         known = self.conditions.truth(test, facts, self.answers)
-        if known is not None or test in self._open or len(self._open) > _MAX_DEPTH:
-            return known
-        self._open.add(test)
-        known = self._truth_of_parts(test)
-        self._open.remove(test)
-        return known
+        if known is None and test not in self._derived and self._depth < _MAX_DEPTH:
+            self._derived[test] = None  # Stands while a value that depends on itself is followed.
+            self._depth += 1
+            self._derived[test] = self._truth_of_parts(test)
+            self._depth -= 1
+        return self._derived.get(test) if known is None else known
 
     def _truth_of_parts(self, test: ast.expr) -> bool | None:
         match test:

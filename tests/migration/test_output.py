@@ -216,6 +216,14 @@ def test_an_unused_import_does_not_move_to_the_shim(tmp_path):
     assert code == guard.format("amp_shim", "")
 
 
+def test_a_flag_that_many_classes_copy_from_each_other_is_followed_once(tmp_path):
+    copies = "".join(f"def copy{i}(a, b):\n    a.on = b.on\n" for i in range(30))
+    code, _ = migrated(
+        tmp_path, BEFORE.replace("(step + 1) % args.window == 0", "args.on") + copies
+    )
+    assert "scaler.step(optimizer)" in code
+
+
 def test_a_backward_pass_in_a_library_needs_the_launcher(tmp_path):
     code = "from apex import amp\nimport lib\nlib.fit(*amp.initialize(model, optimizer))\n"
     _, result = migrated(tmp_path, code)
