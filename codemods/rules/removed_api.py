@@ -11,6 +11,7 @@ becomes
 ```python
 from collections import abc as container_abcs
 from math import inf
+
 string_classes = (str, bytes)
 ```
 

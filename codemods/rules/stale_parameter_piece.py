@@ -8,6 +8,7 @@ def __init__(self, width):
     ...
     self.query, self.key = self.weight.chunk(2)
 
+
 def forward(self, x):
     return F.linear(x, self.query), F.linear(x, self.key)
 ```
