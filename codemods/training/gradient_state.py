@@ -13,7 +13,7 @@ from enum import Enum, auto
 from itertools import product
 from typing import TypeAlias
 
-from codemods.program.conditions import Facts, branches, conjuncts, guards
+from codemods.program.conditions import Facts, conjuncts, guards
 from codemods.program.syntax import Loop, arguments, last_name, receiver
 from codemods.torch_api import libraries
 from codemods.training.amp_runs import AmpRuns
@@ -277,14 +277,8 @@ class GradientWalk(ProgramWalk[Grads]):
             loop = next(iter(program.loops(node)), None)
             listed = loop.iter if isinstance(loop, ast.For) else None
             owner = receiver(listed) if isinstance(listed, ast.Call) else None
-            is_plain = all(
-                "grad" in ast.unparse(b.test)
-                for b, _ in branches(program, node)
-                if loop and program.contains(loop, b)
-            )
             return (
-                is_plain
-                and last_name(listed) == "parameters"
+                last_name(listed) == "parameters"
                 and owner is not None
                 and all(holds_only(given, owner, models) for given in self.optimizer.given)
             )

@@ -82,13 +82,9 @@ def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
     calls, effects, runs = training.calls, training.effects, training.runs
 
     def is_source(origin: object) -> bool:
-        names = ("master_params", "param_groups")
-        is_code = isinstance(origin, ast.AST) and origin is not INDEX
-        return (
-            is_code
-            and isinstance(origin, ast.AST)
-            and (last_name(origin) in names or runs.is_off(origin))
-        )
+        if not isinstance(origin, ast.AST) or origin is INDEX:
+            return False
+        return last_name(origin) in ("master_params", "param_groups") or runs.is_off(origin)
 
     starts = [
         o
