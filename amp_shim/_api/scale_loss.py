@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from amp_shim._autocast import casts
-from amp_shim._scaling import backward
+from amp_shim._scaling import backward, pairs
 from amp_shim._scaling.optimizer import attach, find_stash, is_optimizer
 from amp_shim._scaling.scaler import LossScaler
 from amp_shim._scaling.stash import Stash
@@ -87,6 +87,7 @@ def _open_block(stashes: list[Stash], loss: Tensor) -> Iterator[None]:
     finally:
         for stash in stashes:
             stash.open_blocks -= 1
+        pairs.note_other_gradients(loss, (p for s in stashes for p in s.masters.pairs.values()))
 
 
 def _outermost(stashes: list[Stash]) -> list[Stash]:

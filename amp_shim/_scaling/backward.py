@@ -44,7 +44,7 @@ def delay(stashes: list[Stash]) -> None:
         gradients.multiply([grad for _, grad in state.set_aside], state.scale)
         _take_back(state)
         stash.masters.await_gradients()
-    _end_pass()
+    _end_pass(stashes)
 
 
 @exclusively
@@ -66,7 +66,7 @@ def finish(
             other.update(overflow)
         for stash in states:
             stash.record_overflow(scaler, overflow)
-    _end_pass()
+    _end_pass(stashes)
 
 
 @exclusively
@@ -83,8 +83,10 @@ def settle(stash: Stash) -> None:
             stash.record_overflow(scaler, pending.overflow)
 
 
-def _end_pass() -> None:
-    pairs.note_gradients()
+def _end_pass(stashes: list[Stash]) -> None:
+    for stash in stashes:
+        for pair in stash.masters.pairs.values():
+            pair.note_gradient()
     weights.forget()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_shim import _torch
+from amp_shim._graph import graph_nodes, leaves
 
 # An attribute of a weight's gradient: its version when the last backward pass ended.
 _SEEN = "_amp_shim_version"
@@ -29,6 +30,8 @@ class Pair:
     # Whether every rank is known to have this master, and not only its rounded value.
     shared: bool = False
     in_use: bool = False
+    # Whether another optimizer's pass may have added to the weight's gradient since it was noted.
+    maybe_reached: bool = False
 
     def __post_init__(self) -> None:
         self._trainable = self.weight.requires_grad
@@ -82,11 +85,19 @@ class Pair:
     def drop_gradient(self) -> None:
         self.master.grad = None
         self.awaited_by.clear()
+        self.maybe_reached = False
+
+    def note_gradient(self) -> None:
+        """Take the weight's gradient, as it is now, for the work of ``scale_loss``."""
+        if (grad := self.weight.grad) is not None:
+            setattr(grad, _SEEN, *_torch.versions([grad]))
+        self.maybe_reached = False
 
     def gradient_was_changed(self) -> bool:
         """Whether the weight's gradient has been written to outside ``scale_loss``."""
-        grad = self.weight.grad
-        return grad is not None and [getattr(grad, _SEEN, None)] != _torch.versions([grad])
+        if self.maybe_reached or (grad := self.weight.grad) is None:
+            return False
+        return [getattr(grad, _SEEN, None)] != _torch.versions([grad])
 
 
 # By id of the weight. A pair keeps its weight alive, so an id here is never reused.
@@ -110,13 +121,24 @@ def make(weight: Tensor, values: Tensor) -> Pair:
     return pair
 
 
-def note_gradients() -> None:
-    """End a backward pass. It may have reached the weights of any optimizer."""
+def note_other_gradients(loss: Tensor, own: Iterable[Pair]) -> None:
+    """Note what a backward pass left on other optimizers' weights, as a GAN's passes do.
+
+    Only the weights in the loss's graph are read. Another thread may be training the rest, and
+    reading a ``.grad`` while it is replaced corrupts memory.
+    """
     with _lock:
-        everything = list(_pairs.values())
-    for pair in everything:
-        if (grad := pair.weight.grad) is not None:
-            setattr(grad, _SEEN, *_torch.versions([grad]))
+        others = set(_pairs.values()).difference(own)
+    if not others:
+        return
+    nodes = graph_nodes([loss])
+    # A custom function, such as a reentrant checkpoint, can run a backward pass of its own.
+    if any(isinstance(node, _torch.FunctionNode) for node in nodes):
+        for pair in others:
+            pair.maybe_reached = True
+    for weight in leaves(nodes):
+        if (reached := find(weight)) in others:
+            reached.note_gradient()
 
 
 @torch.no_grad()

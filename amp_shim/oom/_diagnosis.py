@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_shim._graph import graph_nodes, leaves
 from amp_shim.oom import _fatal, _rehearsal, _room, _usage
 from amp_shim.oom._failure import Call, Failure, Phase
 from amp_shim.oom._rehearsal import Demand, Update
 from amp_shim.oom._room import Room
-from amp_shim.oom._tensors import graph_nodes, leaves, storages, tensors_in
+from amp_shim.oom._tensors import storages, tensors_in
 from amp_shim.oom._usage import Program, Snapshot, Usage
 
 _LARGEST_FACTOR = 4096

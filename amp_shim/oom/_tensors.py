@@ -31,22 +31,6 @@ def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
     return sizes
 
 
-def graph_nodes(roots: Iterable[Tensor]) -> set[Any]:
-    nodes: set[Any] = set()
-    pending = [tensor.grad_fn for tensor in roots]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-    return nodes
-
-
-def leaves(nodes: Iterable[Any]) -> list[Tensor]:
-    """The parameters that a graph has used."""
-    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
-
-
 def saved_for_backward(nodes: Iterable[Any], may_unpack: bool) -> Iterator[Tensor]:
     """What the nodes have saved.
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import checkpoint
 
+from amp_shim._graph import graph_nodes
 from amp_shim._scaling import pairs
-from amp_shim.oom._tensors import graph_nodes, saved_for_backward, storages, tensors_in
+from amp_shim.oom._tensors import saved_for_backward, storages, tensors_in
 
 T = TypeVar("T")
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import amp_shim as amp
 from tests.shim.training import Run, assert_equal, backward, batch, linear, score, sgd
@@ -31,6 +33,35 @@ def test_dense_gradients_that_the_script_ties(level):
     with amp.scale_loss(model[0].sum(), run.optimizer) as scaled:
         model[0].grad = model[1].grad = torch.autograd.grad(scaled, model[0])[0].clone()
     assert_equal(run.grads(), [torch.ones(2)] * 2)
+
+
+class Touched(TorchFunctionMode):
+    """The ids of the arguments of every torch function, and of every attribute's owner."""
+
+    def __init__(self):
+        super().__init__()
+        self.ids = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return function(*args, **kwargs or {})
+
+
+@levels
+@pytest.mark.parametrize("delay_unscale", [False, True])
+def test_training_a_model_never_touches_another(level, delay_unscale):
+    """Another thread may be training it, and reading a `.grad` as it is replaced can crash."""
+    models = [linear(), linear()]
+    optimizers = [sgd(model) for model in models]
+    amp.initialize(models, optimizers, opt_level=level, loss_scale=8.0, verbosity=0)
+    backward(score(models[1](batch(0))), optimizers[1])
+    others = [*models[1].parameters(), *amp.master_params(optimizers[1])]
+    with Touched() as touched:
+        optimizers[0].zero_grad()
+        backward(score(models[0](batch(0))), optimizers[0], delay_unscale=delay_unscale)
+        optimizers[0].step()
+    assert id(models[0].weight) in touched.ids
+    assert touched.ids.isdisjoint(map(id, others))
 
 
 @levels

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import amp_shim as amp
 from tests.shim.training import (
@@ -145,6 +146,40 @@ def test_a_step_after_a_plain_backward_pass_raises(steps):
     run.loss().backward()
     with pytest.raises(RuntimeError, match="would train nothing"):
         run.optimizer.step()
+
+
+def generator_and_critic():
+    models = [linear(outputs=3), linear()]
+    optimizers = [sgd(model, lr=0.1) for model in models]
+    amp.initialize(models, optimizers, opt_level="O2", loss_scale=8.0, verbosity=0)
+    return *models, optimizers
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("critic_trains", [False, True])
+def test_a_pass_may_reach_another_optimizers_weights(checkpointed, critic_trains):
+    generator, critic, optimizers = generator_and_critic()
+    before = critic.weight.detach().clone()
+    for _ in range(2):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        if critic_trains:
+            backward(score(critic(batch(0))), optimizers[1])
+        fake = generator(batch(1))
+        judged = checkpoint(critic, fake, use_reentrant=True) if checkpointed else critic(fake)
+        backward(score(judged), optimizers[0])
+        for optimizer in optimizers:
+            optimizer.step()
+    assert critic.weight.equal(before) is not critic_trains
+
+
+def test_a_plain_backward_pass_is_not_hidden_by_another_optimizers_pass():
+    generator, critic, optimizers = generator_and_critic()
+    score(critic(batch(0))).backward()
+    backward(score(generator(batch(1))), optimizers[0])
+    with pytest.raises(RuntimeError, match="would train nothing"):
+        optimizers[1].step()
 
 
 def test_clipping_the_models_parameters_is_void_as_in_apex_and_warns_once():
