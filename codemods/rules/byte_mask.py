@@ -36,6 +36,7 @@ from codemods.program.syntax import argument, is_constant, is_load, last_name
 from codemods.program.values import Flow
 from codemods.program.versions import is_guarded
 from codemods.torch_api import precision
+from codemods.training.devices import only_moves
 
 CODE = "TORCH007"
 TRIGGERS = ("byte", "ByteTensor", "uint8")
@@ -78,8 +79,8 @@ def _same_dtype(program: Program, node: ast.expr) -> ast.expr | None:
             return parent
         case ast.Attribute(attr=name) if name in precision.RESHAPES or name in ("tril", "triu"):
             call = program.call_of(parent)
-            given = [*call.args, *call.keywords] if call and name == "to" else []
-            return (call or parent) if all("device" in ast.unparse(v) for v in given) else None
+            may_cast = call and name == "to" and not only_moves(program, call)
+            return None if may_cast else call or parent
     return None
 
 

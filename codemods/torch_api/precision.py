@@ -52,6 +52,11 @@ RESHAPES = frozenset(
     mT masked_select narrow permute pin_memory repeat reshape split squeeze t to transpose unbind
     unsqueeze view view_as""".split()
 )
+#: Only tensors have these methods, and each gives one tensor.
+GIVE_ONE_TENSOR = frozenset(
+    """contiguous detach expand_as index_select masked_select narrow permute tril triu unsqueeze
+    view view_as""".split()
+)
 #: These give values and their indices.
 WITH_INDICES = frozenset("kthvalue max median min sort topk".split())
 #: What these give is no float16 tensor, whatever they are given.

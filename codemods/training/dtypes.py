@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from codemods.program import binding
 from codemods.program.conditions import guards
+from codemods.program.constants import number
 from codemods.program.program import Program, methods
 from codemods.program.reaching import reaching
 from codemods.program.scopes import Function
 from codemods.program.syntax import argument, flatten, is_store, last_name, parts, receiver
 from codemods.torch_api import names, precision
 from codemods.training.autocast import Autocast, Region
+from codemods.training.devices import only_moves
 
 _LOWERED = (precision.LOWERED | {"einsum", "scaled_dot_product_attention"}) - {"prelu"}
 _LAYERS = names("Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d")
@@ -154,9 +156,7 @@ class Dtypes:
             return Dtype(Kind.LOWERED, node)
         left = self.of(node.left)
         if isinstance(node.op, ast.Pow):  # A root is mostly that of a size.
-            is_root = isinstance(
-                getattr(node.right, "operand", node.right), ast.Constant
-            ) and "0.5" in ast.unparse(node.right)
+            is_root = number(self.program, node.right) in (0.5, -0.5)
             return Dtype(Kind.NUMBER) if (left.kind is Kind.NUMBER if left else is_root) else None
         right = self.of(node.right)
         if left and right is None and isinstance(node.op, ast.Div) and left.kind is not Kind.INDEX:
@@ -187,10 +187,9 @@ class Dtypes:
         if given := argument(call, "dtype", 0 if name == "type" else None):
             return self.named(given)
         if name == "to":
-            is_moved = all(
-                "device" in last_name(a) or isinstance(a, ast.Constant) for a in call.args
-            )
-            return self.of(tensor) if is_moved else self.named(call.args[-1])
+            if only_moves(program, call):
+                return self.of(tensor)
+            return self.named(call.args[-1]) if call.args else None
         if name in _LOWERED or (name in _WIDENED and tensor):
             return Dtype(Kind.LOWERED if name in _LOWERED else Kind.FLOAT, call)
         if name == "float" or (library and name in _FACTORIES):

@@ -25,7 +25,7 @@ def of_context(
         name = program.qualified(func).rpartition(".")[2] or name
     if name in ("no_grad", "once_differentiable", "enable_grad"):
         return name == "enable_grad"
-    if name == "custom_op" or (name == "impl" and "library" in ast.unparse(func)):
+    if name in ("custom_op", "impl") and program.qualified(func).startswith("torch."):
         return False  # The kernel of an operator runs below autograd.
     if name not in ("inference_mode", "set_grad_enabled"):
         return None

@@ -77,7 +77,7 @@ class Operands:
                 self.patch.add(Replace(node, Code("{0}.float()", (node,))))
             else:
                 is_used_as_one = self.ops.name(self._use(node)) in ("cpu", "numpy")
-                is_tensor = is_used_as_one or self.ops.name(node) in ("detach", "triu", "view")
+                is_tensor = is_used_as_one or self.ops.name(node) in precision.GIVE_ONE_TENSOR
                 helper = self.spelling.helper("upcast" if is_tensor else "to_float32", node)
                 self.patch.add(Replace(node, Code(f"{helper}({{0}})", (node,))))
 

@@ -131,9 +131,9 @@ class Remedies:
                 if first.brings_gradient
                 for later in writes
             )
-            module = self.program.module(node)
-            names = self._names[module.statement(node)]
-            self._reslices[node] = Reslice(module, self.found.cuts[node], names, lazy=lazy).edits()
+            names = self._names[self.program.statement(node)]
+            reslice = Reslice(self.program, self.found.cuts[node], names, lazy=lazy)
+            self._reslices[node] = reslice.edits()
         return self._reslices[node]
 
 

@@ -7,13 +7,16 @@ import itertools
 from collections.abc import Sequence
 
 from codemods.edits import Code, Edit, Insert, Replace
-from codemods.program.module import Module
+from codemods.program.names import within
+from codemods.program.program import Program
 from codemods.program.syntax import is_pure, last_name
 from codemods.views.data import Cut, Origin
 from codemods.views.fixes import placement
 
 #: Callees to which a list is as good as a tuple.
 _TAKE_ANY_SEQUENCE = ("zip", "enumerate", "list", "tuple", "map", "len", "reversed", "cat", "stack")
+#: Under these, torch's own `split` and `unbind` give lists.
+_SCRIPT = ("torch.jit.script", "torch.jit.script_method")
 
 
 class Reslice:
@@ -24,10 +27,11 @@ class Reslice:
     """
 
     def __init__(
-        self, module: Module, cuts: Sequence[Cut], taken: list[str], *, lazy: bool
+        self, program: Program, cuts: Sequence[Cut], taken: list[str], *, lazy: bool
     ) -> None:
         self.cut, self.taken, self.lazy = cuts[0], taken, lazy
-        self.module, self.node = module, self.cut.node
+        self.program, self.node = program, self.cut.node
+        self.module = program.module(self.node)
         self.even = all(cut.even for cut in cuts)
         self.before: list[Edit] = []
 
@@ -112,8 +116,8 @@ class Reslice:
         if self._list_will_do():
             return Code(f"[{each}]", ())
         # TorchScript has no tuple of unknown length.
-        imported = (self.module.statement(alias) for alias in self.module.nodes(ast.alias))
-        uses_jit = self.module.named("jit") or any("jit" in ast.unparse(s) for s in imported)
+        imported = map(self.program.qualified, self.module.nodes(ast.alias))
+        uses_jit = self.module.named("jit") or any(within(name, "torch.jit") for name in imported)
         return None if uses_jit else Code(f"tuple({each})", ())
 
     def _repeatable(self, base: ast.expr) -> str | None:
@@ -160,7 +164,7 @@ class Reslice:
     def _list_will_do(self) -> bool:
         """Whether nothing could tell a list of the pieces from a tuple."""
         function = self.module.function(self.node)
-        if function and any("script" in ast.unparse(node) for node in function.decorator_list):
+        if function and any(self.program.qualified(d) in _SCRIPT for d in function.decorator_list):
             return True
         match self.module.parent(self.node):
             case ast.Assign([ast.Name(name)]) if function:
