@@ -10,12 +10,13 @@ from amp_shim._scaling import gradients
 from amp_shim._scaling.scaler import LossScaler
 from amp_shim._state import _amp_state
 from amp_shim.fp16_utils import _scaler_state
+from amp_shim.fp16_utils._wrapper import OptimizerWrapper
 from amp_shim.fp16_utils.fp16util import master_params_to_model_params, model_grads_to_master_grads
 
 __all__ = ["FP16_Optimizer"]
 
 
-class FP16_Optimizer:
+class FP16_Optimizer(OptimizerWrapper):
     """Gives an optimizer float32 master weights and loss scaling, for a model halved by hand.
 
     Call ``optimizer.backward(loss)`` in place of ``loss.backward()``. By default the scale is a
@@ -83,22 +84,6 @@ class FP16_Optimizer:
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
         self.loss_scaler._loss_scale = value
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, value: Any) -> None:
-        self.optimizer.state = value
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, value: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = value
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
         """Clear the gradients of both the model and the masters."""

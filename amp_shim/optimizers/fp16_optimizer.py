@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amp_shim._scaling import gradients
+from amp_shim.fp16_utils._wrapper import OptimizerWrapper
 from amp_shim.optimizers.fused_adam import FusedAdam
 
 __all__ = ["FP16_Optimizer"]
@@ -15,7 +16,7 @@ _SCALE = ("dynamic_loss_scale", "cur_scale", "cur_iter")
 _DYNAMIC_SCALE = ("last_overflow_iter", "scale_factor", "scale_window")
 
 
-class FP16_Optimizer:
+class FP16_Optimizer(OptimizerWrapper):
     """Float32 master weights and loss scaling for a ``FusedAdam`` over a model halved by hand.
 
     Call ``optimizer.backward(loss)`` in place of ``loss.backward()``. Unlike the class of this name
@@ -80,22 +81,6 @@ class FP16_Optimizer:
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
         self.cur_scale = value
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, value: Any) -> None:
-        self.optimizer.state = value
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, value: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = value
 
     def zero_grad(self, set_grads_to_None: bool = True) -> None:
         for weight in itertools.chain(*self.fp16_groups):
