@@ -19,6 +19,8 @@ from codemods.training.hidden_conflicts import implicit_reads
 from codemods.training.obstacle import Obstacle
 from codemods.training.unscaling import Unscaling
 
+_OWN_GRADIENTS = "the model's own gradients, which apex left scaled and never gave to the optimizer"
+
 
 def check_master_weights(training: Training) -> None:
     for plan in training.unscalings:
@@ -26,13 +28,16 @@ def check_master_weights(training: Training) -> None:
         if "O2" not in levels:
             continue
         where = "at O2" if levels == {"O2"} else "in a run at O2"
-        for node in _uses_of_model_gradients(plan, training):
+        uses = list(_uses_of_model_gradients(plan, training))
+        for node in filter(training.effects.uses_gradients, uses):
             raise Obstacle(
                 node,
-                f"{where} this works on the model's own gradients, which apex left scaled and "
-                "never gave to the optimizer",
+                f"{where} this works on {_OWN_GRADIENTS}",
                 'use `amp.master_params(optimizer)` here, or write opt_level="O1"',
             )
+        for node in uses:
+            reason = f"this call cannot be followed, and {where} it may work on {_OWN_GRADIENTS}"
+            raise Obstacle(node, reason, 'write opt_level="O1" if that is the level you use')
         for conflict in (Conflict.STALE, Conflict.MIXED, Conflict.DISCARDED):
             found = plan.conflicts.get(conflict)
             if found and not (
