@@ -12,7 +12,7 @@ from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.conditions import Conditions
 from codemods.program.control_flow import Jump, Walk
-from codemods.program.program import Program, Routine, closure
+from codemods.program.program import Program, Routine
 from codemods.program.scopes import Function
 from codemods.program.syntax import (
     argument,
@@ -29,15 +29,6 @@ from codemods.training.scalers import Scalers
 
 _MAX_DEPTH = 6
 _MAX_CALLS = 400
-_WORDS = (
-    "backward",
-    "clip_grad_norm_",
-    "clip_grad_value_",
-    "grad",
-    "step",
-    "unscale_",
-    "zero_grad",
-)
 
 
 class Kind(Enum):
@@ -92,24 +83,6 @@ def _operations(program: Program, statement: ast.stmt) -> list[ast.Call | ast.At
         if isinstance(node, ast.Call) or (isinstance(node, ast.Attribute) and node.attr == "grad")
         if not any(isinstance(outer, ast.Lambda) for outer in program.ancestors(node))
     ]
-
-
-def _names_with_events(program: Program) -> set[str]:
-    """The names of the functions that mention an operation, or another such function."""
-
-    def users(name: str) -> Iterator[str]:
-        routines = map(program.routine, program.named(name))
-        return (r.name for r in routines if isinstance(r, Function) and r.name != "__init__")
-
-    updates = [
-        node
-        for node in program.attributes("update")
-        if not getattr(program.call_of(node), "args", None)
-    ]
-    found = closure(
-        [*_WORDS, *(getattr(program.routine(node), "name", "step") for node in updates)], users
-    )
-    return set(found)
 
 
 class EventWalk(Walk[_Latest]):
@@ -171,8 +144,7 @@ class EventWalk(Walk[_Latest]):
 
     def _call(self, call: ast.Call, state: _Latest) -> _Latest:
         is_lent = any(map(self._is_scaler, arguments(call)))
-        found = self.calls.targets(call) if is_lent or self._may_hold_events(call) else []
-        targets = [function for function in found if function.name not in ("forward", "__init__")]
+        targets = [f for f in self.calls.targets(call) if f.name not in ("forward", "__init__")]
         self._paths.add(self._path(call) if targets else ())
         is_far = len(self._stack) >= _MAX_DEPTH or len(self._paths) > _MAX_CALLS
         if (
@@ -191,17 +163,6 @@ class EventWalk(Walk[_Latest]):
         if self._count > count and len(targets) > 1 and self.calls.is_guess(call):
             return self._record(Event(Kind.UNKNOWN, self._path(call)), after)
         return after
-
-    def _may_hold_events(self, call: ast.Call) -> bool:
-        """Going by names, since most calls are of no interest and resolving them is slow."""
-        program, names = self.program, self.program.cached(_names_with_events)
-        if functions := [f for f in program.definitions(call.func) if isinstance(f, Function)]:
-            return any(
-                f.name in names or program.module(f).path not in program.texts for f in functions
-            )
-        return last_name(call) in names or (
-            "__call__" in names and not program.qualified(call.func)
-        )
 
     def _enter(self, call: ast.Call, function: Function, state: _Latest) -> _Latest | None:
         if (call, function) in self._idle:

@@ -19,9 +19,6 @@ _FACTORS = ("div", "mul", "reciprocal", "clip", "clamp", "grad", "norm")
 
 def is_clip(calls: Calls, call: ast.Call) -> bool:
     """Whether it is a library's clip, also through a variable, a partial or a lambda."""
-    name = calls.program.qualified(call.func) or last_name(call)
-    if "clip" not in name.lower():
-        return False
     found = [callee for callee in calls.outside(call) if isinstance(callee, str)]
     lambdas = (code for code in calls.may_run(call) if isinstance(code, ast.Lambda))
     found += [calls.program.qualified(node) for code in lambdas for node in calls.body(code)]
