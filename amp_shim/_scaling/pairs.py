@@ -88,7 +88,7 @@ class Pair:
         self.maybe_reached = False
 
     def note_gradient(self) -> None:
-        """Take the weight's gradient, as it is now, for the work of ``scale_loss``."""
+        """Record the version of the weight's gradient, so that a later write to it shows."""
         if (grad := self.weight.grad) is not None:
             setattr(grad, _SEEN, *_torch.versions([grad]))
         self.maybe_reached = False

@@ -116,15 +116,16 @@ def _is_widened(node: ast.expr | None, ops: Operations, depth: int = 0) -> bool:
 def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> list[ast.expr]:
     """The float16 values that go into something that apex gave float32."""
     half, ops = casts.half, casts.ops
-    found = [node for node, use in half.uses() if half.needs_float32(node, use, device)]
+    uses = [(node, use) for node, use in half.uses() if half.needs_float32(node, use, device)]
     if casts.training_only:  # Only numpy needs it, and only of what training gives.
         cast = set(nodes)
-        found = [
-            node
-            for node, use in half.uses()
-            if node in found and (ops.name(use) != "cpu" or _goes_to_numpy(use, ops))
+        uses = [
+            (node, use)
+            for node, use in uses
+            if ops.name(use) != "cpu" or _goes_to_numpy(use, ops)
             if use in cast or casts.is_in_iteration(use)
         ]
+    found = [node for node, _ in uses]
     if any(ops.name(node) in precision.FLOAT_UNDER_APEX for node in nodes):
         # What a module is given is mostly the output of another.
         forwards = (f for f in casts.live if f.name == "forward")

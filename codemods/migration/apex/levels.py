@@ -15,9 +15,7 @@ from codemods.migration.patch import Patch
 from codemods.program.calls import Calls
 from codemods.program.constants import number
 from codemods.program.program import closure
-from codemods.program.syntax import (
-    items,
-)
+from codemods.program.syntax import items
 from codemods.torch_api import libraries, precision
 from codemods.training.analysis import Training
 from codemods.training.half_values import HalfValues
