@@ -218,5 +218,8 @@ class Calls:
         if isinstance(node, ast.Attribute) and (cls := program.instance_of(node.value)):
             family = program.family(cls)
             stores = filter(is_store, program.attributes(node.attr))
-            return [a for a in stores if program.instance_of(a.value) in family] or None
-        return program.definitions(node) or None
+            found: list[ast.AST] = [a for a in stores if program.instance_of(a.value) in family]
+        else:
+            found = program.definitions(node)
+        named = (write for write in self.origins.writes(node) if write.is_named)
+        return [*found, *(write.value or write.node for write in named)] if found else None

@@ -136,6 +136,8 @@ class Conditions:
         program = self.program
         found: list[ast.AST] = []
         for node in parts(test):
+            if isinstance(node, ast.Name | ast.Attribute):
+                found += (write.node for write in self.calls.origins.writes(node))
             if isinstance(node, ast.Name):
                 found += program.definitions(node)
             elif isinstance(node, ast.Attribute) and not program.qualified(node):

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 
 from codemods.program.calls import Calls
+from codemods.program.origins import Origin
 from codemods.program.program import Program
 from codemods.program.syntax import is_constant
 
@@ -42,6 +43,18 @@ def number(program: Program, node: ast.AST, depth: int = 0) -> float | None:
             sources = program.cached(Calls).sources(node)
             return inner(sources[0]) if len(sources) == 1 and sources != [node] else None
     return None
+
+
+def numbers(program: Program, node: ast.expr) -> list[float]:
+    """Those that it is seen to be, such as a default that another file may replace."""
+    found = (number(program, source) for source in program.cached(Calls).sources(node))
+    return [value for value in found if value is not None]
+
+
+def possible_values(program: Program, node: ast.expr) -> list[Origin]:
+    """All that an option may be, also where a caller or an assignment is out of sight."""
+    calls = program.cached(Calls)
+    return [*calls.sources(node), *calls.origins.of(node)]
 
 
 def declared_options(program: Program, name: str) -> list[ast.Call]:

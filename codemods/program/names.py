@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from codemods.program.module import Module
 from codemods.program.project import Project, module_at
+from codemods.program.syntax import position
 
 
 class Definition(NamedTuple):
@@ -41,7 +42,7 @@ def resolve(project: Project, module: Module, node: ast.AST) -> list[Meaning]:
         return []
     for name in reversed(attributes):
         meanings = [m for old in meanings for m in _member(project, old, name, frozenset())]
-    return meanings
+    return list(dict.fromkeys(meanings))
 
 
 def qualified(project: Project, module: Module, node: ast.AST) -> str | None:
@@ -74,10 +75,23 @@ def _variable(
         else:
             yield Definition(module, node)
     if not bindings:
-        yield from _starred(project, module, name, seen)
+        yield from _starred(project, module, name, seen, may_guess=True)
+    elif _star_may_follow(module, name, bindings):
+        yield from _starred(project, module, name, seen, may_guess=False)
 
 
-def _starred(project: Project, module: Module, name: str, seen: _Seen) -> Iterator[Meaning]:
+def _star_may_follow(module: Module, name: str, bindings: list[ast.AST]) -> bool:
+    """Whether a star import may have the last word on a global, as local settings do."""
+    top = module.index.top.bindings
+    if "*" not in top or bindings != top.get(name):
+        return False
+    later = (node for node in bindings if position(node) > position(top["*"][-1]))
+    return not any(module.parent(module.statement(node)) is module.tree for node in later)
+
+
+def _starred(
+    project: Project, module: Module, name: str, seen: _Seen, may_guess: bool
+) -> Iterator[Meaning]:
     known: list[Meaning] = []
     guesses: list[str] = []
     for alias in reversed(module.index.top.bindings.get("*", [])):
@@ -85,7 +99,7 @@ def _starred(project: Project, module: Module, name: str, seen: _Seen) -> Iterat
         for origin in _imported(project, module, alias, seen):
             if isinstance(origin, Path):
                 known += _member(project, origin, name, seen | {alias})
-            elif isinstance(origin, str) and _may_export(origin, name):
+            elif may_guess and isinstance(origin, str) and _may_export(origin, name):
                 guesses.append(f"{origin}.{name}")
     yield from known or guesses
 

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from codemods.program import binding
+from codemods.program import binding, writes
 from codemods.program.call_sites import CallSites
 from codemods.program.program import Program, methods
 from codemods.program.scopes import Function
@@ -27,6 +27,7 @@ from codemods.program.syntax import (
     last_name,
     receiver,
 )
+from codemods.program.writes import Write
 from codemods.torch_api import objects
 
 
@@ -104,6 +105,21 @@ class Origins:
             ):
                 return True
         return False
+
+    def writes(self, node: ast.Name | ast.Attribute) -> list[Write]:
+        """What may assign to a global, or an attribute of one of our classes, from elsewhere."""
+        program, found = self.program, []
+        for defined in program.definitions(node):
+            found += self._get(self._writes_to_binding, defined)
+        if isinstance(node, ast.Attribute) and not program.resolve(node):
+            for cls in {o.cls: None for o in self.of(node.value) if isinstance(o, Instance)}:
+                found += self._get(self._writes_to_member, cls, node.attr)
+        return found
+
+    def class_attributes(self, node: ast.Attribute) -> list[ast.AST]:
+        """What an attribute of an object means until the object has one of its own."""
+        owners = (owner for owner in self.of(node.value) if isinstance(owner, Instance))
+        return [member for owner in owners for member in self._members(owner.cls, node.attr)]
 
     def has_unknown_class(self, origin: Origin) -> bool:
         if isinstance(origin, ast.Call):
@@ -195,6 +211,20 @@ class Origins:
             yield from self._added_to(node.attr)
         elif not meanings:
             yield node
+        for write in self.writes(node):
+            yield from self.of(write.value) if write.value else [write.node]
+
+    def _writes_to_binding(self, defined: ast.AST) -> Iterator[Write]:
+        return writes.to_binding(self.program, defined, self.of)
+
+    def _writes_to_member(self, cls: ast.ClassDef, name: str) -> Iterator[Write]:
+        lineage = self.program.lineage(cls)
+        for write in writes.to_member(self.program, cls, name):
+            if write.owner in lineage or any(
+                owner.cls is cls if isinstance(owner, Instance) else owner in lineage
+                for owner in self.of(write.owner)
+            ):
+                yield write
 
     def _list_additions(self, holder: ast.AST | str) -> list[Added]:
         """To a variable, or to any attribute of a name."""

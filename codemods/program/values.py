@@ -102,6 +102,7 @@ class Flow:
     def _field(self, store: ast.Attribute, keys: Keys) -> Iterator[_Step]:
         program = self.program
         nodes = program.attributes(store.attr)
+        yield from ((binding, keys) for binding in program.definitions(store))
         # With one assignment in the whole program, the name alone says which attribute it is.
         is_unique = list(filter(is_store, nodes)) == [store]
         made = set(self.calls.origins.of(store.value))

@@ -58,15 +58,15 @@ MODULE_METHODS = PARAMETER_METHODS | frozenset(
     save_pretrained share_memory state_dict tie_weights to train zero_grad""".split()
 )
 #: Methods of loggers, files, progress bars and TensorBoard's writer.
-_REPORTS = frozenset(
-    """add_image add_scalar add_scalars add_text debug flush info set_description set_postfix
-    set_postfix_str warning write""".split()
+REPORTS = frozenset(
+    """add_histogram add_image add_scalar add_scalars add_text debug flush info set_description
+    set_postfix set_postfix_str warning write""".split()
 )
 #: Methods of tensors and of Python's own types. Words that other libraries use for work on
 #: gradients, such as ``step``, ``update``, ``clip`` and ``log``, are left out.
 HARMLESS_METHODS = (
     (OPTIMIZER_METHODS | MODULE_METHODS | precision.RESHAPES | precision.NEVER_HALF)
-    | (precision.LOWERED | precision.PRODUCTS_IN_PLACE | _REPORTS)
+    | (precision.LOWERED | precision.PRODUCTS_IN_PLACE | REPORTS)
     | frozenset(
         """abs add_ addcdiv_ addcmul_ append argwhere astype atan bincount ceil clamp clamp_
         clamp_max clamp_min copy_ cos div div_ expand_dims extend fill_ floor fmod get get_last_lr

@@ -81,10 +81,14 @@ class AmpRuns:
         if isinstance(variable, ast.Attribute) and is_open:
             stores += filter(is_store, program.attributes(variable.attr))
             is_open = not all(program.instance_of(getattr(s, "value", None)) for s in stores)
+            stores += self.calls.origins.class_attributes(variable)
         for last in filter(self._comes_with_setup, stores):
             if all(self._is_overwritten(store, last) for store in stores if store is not last):
                 return [program.assigned(last)]
         found: list[ast.expr | None] = [None] * is_open
+        found += (
+            None for write in self.calls.origins.writes(variable) if write.value not in stores
+        )
         for store in stores:
             function = program.routine(store)
             if not isinstance(store, ast.arg):

@@ -31,6 +31,7 @@ from codemods.training.models import Callee, Models
 from codemods.training.parameters import parameters_of
 
 NO_GRAD = ("no_grad", "inference_mode")
+_RUN_TEXT = ("builtins.eval", "builtins.exec")
 
 
 class Effects:
@@ -85,6 +86,8 @@ class Effects:
         return self._reaches(call, surely=True)
 
     def _reaches(self, call: ast.expr, surely: bool) -> bool:
+        if isinstance(call, ast.Call) and self.program.qualified(call.func) in _RUN_TEXT:
+            return True
         if not (isinstance(call, ast.Call) and self.is_unknown(call)):
             return False
         if self._is_forward(call):
@@ -154,7 +157,7 @@ class Effects:
         if origin in self._exposed or origin in self._trained:
             return True
         name = last_name(origin) if isinstance(origin, ast.Call) else ""
-        return name in (*libraries.PARAMETER_METHODS, "master_params")
+        return name in (*libraries.PARAMETER_METHODS, "exec", "master_params")
 
     def _list_inside(self, origin: Origin) -> list[Origin]:
         """The values that one may keep a reference to."""

@@ -80,6 +80,8 @@ class GradientWalk(ProgramWalk[Grads]):
         self.conflicts: dict[Conflict, ast.AST] = {}
         #: What may read gradients while they are scaled, with the states that it meets.
         self.reads: dict[ast.expr, States] = {}
+        #: What is seen to use the gradients that a step has left.
+        self.after_step: dict[ast.expr, None] = {}
         self.at_step: dict[ast.Call, States] = {}
         #: Where what the last iterations of a loop added up is thrown away.
         self.dropped_leftovers: list[ast.expr] = []
@@ -167,6 +169,8 @@ class GradientWalk(ProgramWalk[Grads]):
             states |= _changed(states, {Grads.NONE, Grads.STEPPED}, Grads.OTHER)
         if states & SCALED and self._may_read(node):
             self.reads[node] = self.reads.get(node, frozenset()) | states
+        if Grads.STEPPED in states and (use := self.calls.find(node, self._computes)):
+            self.after_step[use] = None
         return self._cleared(node, states)
 
     def _backward(self, node: ast.Call, states: States) -> States:
@@ -201,6 +205,20 @@ class GradientWalk(ProgramWalk[Grads]):
         if isinstance(node, ast.Yield | ast.YieldFrom):
             return True  # Whoever runs the generator has the gradients now.
         return bool(find(node, effects.uses_gradients) or find(node, effects.reaches_parameters))
+
+    def _computes(self, node: ast.expr) -> bool:
+        """Whether it uses a gradient for more than a log, outside an optimizer's own code."""
+        if not self.effects.uses_gradients(node):
+            return False
+        statement, cls = (
+            self.program.statement(node),
+            self.program.class_of(self.program.routine(node)),
+        )
+        is_logged = (
+            isinstance(statement, ast.Expr) and last_name(statement.value) in libraries.REPORTS
+        )
+        bases = self.program.library_bases(cls) if cls else []
+        return not (is_logged or any(map(libraries.is_optimizer, bases)))
 
     def _may_add_gradients(self, node: ast.expr, states: States) -> bool:
         find = self.calls.find

@@ -210,8 +210,10 @@ class _OptimizerFlow:
                 self.handed.append(call)
         elif is_doubtful:
             raise Obstacle(holder, "this may or may not be the optimizer", _STEP_IT_YOURSELF)
-        elif call is None or arguments(call):
-            raise Obstacle(attribute, "GradScaler supports only a plain `step()`, with no closure")
+        elif call is None:
+            raise Obstacle(attribute, "`step` is taken as a value here", _STEP_IT_YOURSELF)
+        elif arguments(call):
+            raise Obstacle(attribute, "this `step` has arguments, and GradScaler takes no closure")
         else:
             yield call
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from codemods.program.calls import Code
-from codemods.program.constants import number
+from codemods.program.constants import numbers
 from codemods.program.origins import Instance
 from codemods.program.program import methods
 from codemods.program.reaching import reaching
@@ -162,7 +162,8 @@ def oversized_fills(half: HalfValues) -> Iterator[tuple[ast.expr, ast.expr, floa
         if isinstance(item := program.parent(node), ast.Subscript) and is_store(item):
             pairs += [(node, program.assigned(item))] if item.value is node else []
     for tensor, value in pairs:
-        if value and (size := number(program, value)) and abs(size) > precision.HALF_MAX:
+        size = max(numbers(program, value) if value else [], key=abs, default=0)
+        if value and abs(size) > precision.HALF_MAX:
             yield tensor, value, size
 
 
@@ -171,7 +172,7 @@ def beyond_range(half: HalfValues) -> Iterator[ast.expr]:
     for node, use in half.uses():
         other = [operand for operand in half.ops.operands(use) if operand is not node]
         is_arithmetic = isinstance(use, ast.BinOp) or half.ops.name(use) in ("clamp", "clamp_min")
-        sizes = (number(half.program, operand) for operand in other if is_arithmetic)
+        sizes = (n for operand in other if is_arithmetic for n in numbers(half.program, operand))
         if any(
             size and not precision.HALF_TINY <= abs(size) <= precision.HALF_MAX for size in sizes
         ):

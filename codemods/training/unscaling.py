@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from codemods.program.syntax import argument, last_name, receiver, root
+from codemods.training import callbacks
 from codemods.training.amp_runs import AmpRuns
 from codemods.training.effects import Effects
 from codemods.training.gradient_state import SCALED, Conflict, GradientWalk, Grads
@@ -30,6 +31,8 @@ class Unscaling:
     #: The walk over the program as it is, with no ``unscale_``.
     walk: GradientWalk
     conflicts: dict[Conflict, ast.AST]
+    #: The uses of gradients in functions that unknown code may call.
+    callbacks: list[ast.expr]
     #: The steps that follow a scaled backward pass. The others stay as they are.
     steps: list[ast.Call] = field(default_factory=list)
     #: The statements that get an ``unscale_`` before them, with the optimizer's name there.
@@ -51,11 +54,13 @@ class _Planner:
         for node in kept_gradients(self.effects):
             raise Obstacle(node, "these gradients are kept, and used where they may be scaled")
         walk = GradientWalk(self.optimizer, self.effects, self.runs)
-        plan = Unscaling(self.optimizer, walk, self._conflicts(walk))
+        uses = callbacks.gradient_uses(self.optimizer, self.effects)
+        plan = Unscaling(self.optimizer, walk, self._conflicts(walk), list(uses))
         plan.steps = [step for step, states in walk.at_step.items() if states & _PENDING]
         if self.optimizer.is_plural:
             plan.conflicts[Conflict.SEVERAL] = self.optimizer.backwards[0].statement
-        for node in islice(implicit_reads(self.optimizer, self.effects), 1):
+        unmet = (use for use in plan.callbacks if not self._is_met(use, walk))
+        for node in islice(chain(implicit_reads(self.optimizer, self.effects), unmet), 1):
             plan.conflicts.setdefault(Conflict.READ, node)
         for sign in islice(losses_without_gradients(self.optimizer, self.effects), 1):
             plan.conflicts.setdefault(Conflict.NO_BACKWARD, plan.steps[0] if plan.steps else sign)
@@ -67,6 +72,11 @@ class _Planner:
             else:
                 plan.conflicts[Conflict.READ] = read
         return plan
+
+    def _is_met(self, use: ast.expr, walk: GradientWalk) -> bool:
+        """Whether the walk shows when it runs, as it does for ``model.apply(clip)``."""
+        below = self.calls.below(walk.reads)
+        return use in walk.reads or any(use in self.calls.body(code) for code in below)
 
     def _conflicts(self, walk: GradientWalk) -> dict[Conflict, ast.AST]:
         conflicts = dict(walk.conflicts)

@@ -15,6 +15,20 @@ class Preconditioner:
             p.grad.mul_(min(1.0, self.bound / norm))
 
 
+class Events:
+    """Like the engine of a training library: it calls whatever was registered with it."""
+
+    def __init__(self):
+        self.handlers = []
+
+    def on(self, handler):
+        self.handlers.append(handler)
+
+    def fire(self):
+        for handler in self.handlers:
+            handler()
+
+
 def run_out_of_memory(module, at_call):
     """Make one call of a module fail as a full GPU does."""
     count = [0]

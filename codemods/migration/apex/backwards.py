@@ -7,6 +7,7 @@ import ast
 from codemods.migration.apex.setups import named_arguments
 from codemods.migration.apex.uses import member_of_amp
 from codemods.program.program import Program
+from codemods.program.reaching import reaching
 from codemods.program.syntax import (
     calls,
     is_constant,
@@ -36,7 +37,7 @@ def read_backward(call: ast.Call, program: Program) -> Backward:
     if any(member_of_amp(program.qualified(node)) is not None for node in parts(named["loss"])):
         raise Obstacle(call, "the loss itself uses amp", "compute it in a statement of its own")
     backward, scaled = _backward_call(statement)
-    is_read = _is_read_elsewhere(scaled, program)
+    is_read = _is_read_elsewhere(scaled, backward, program)
     return Backward(
         statement,
         named["loss"],
@@ -65,13 +66,10 @@ def _backward_call(statement: ast.With) -> tuple[ast.Call, ast.Name]:
     )
 
 
-def _is_read_elsewhere(scaled: ast.Name, program: Program) -> bool:
-    for use in program.references(scaled):
-        blocks = (outer for outer in program.ancestors(use) if isinstance(outer, ast.With))
-        targets = (item.optional_vars for block in blocks for item in block.items)
-        if scaled.id not in map(last_name, targets):
-            return True
-    return False
+def _is_read_elsewhere(scaled: ast.Name, backward: ast.Call, program: Program) -> bool:
+    """Whether more than the ``backward`` call gets to see the scaled loss."""
+    uses = (use for use in program.references(scaled) if use is not receiver(backward))
+    return any(not isinstance(use, ast.Name) or scaled in reaching(program, use) for use in uses)
 
 
 def _plain_backward(statement: ast.With, loss: ast.expr, program: Program) -> ast.Call | None:

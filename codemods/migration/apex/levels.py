@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import chain
 
 from codemods.edits import Code
 from codemods.migration.native.enabled import render, terms_of_setup, unparse
@@ -64,25 +65,48 @@ def _needs_float32_outputs(training: Training) -> ast.expr | None:
             return node
     inside = {node for code in casts.forwards for node in calls.body(code)} - set(outside)
     outputs = HalfValues(ops, (node for node in outside if ops.runs_model(node)), casts.widened)
-    uses = ((node, use) for node, use in outputs.uses() if use not in inside)
-    return next(
-        (use for node, use in uses if _is_worse_in_half(node, use, outputs, training)), None
+    worse = chain(
+        (use for node, use in outputs.uses() if _is_worse_in_half(node, use, outputs, training)),
+        _worse_in_place(outputs, training),
+        _dtypes_read(outputs, training),
     )
+    alive = (use for use in worse if casts.is_alive(use) and not training.runs.is_off(use))
+    return next((use for use in alive if use not in inside), None)
+
+
+def _dtypes_read(half: HalfValues, training: Training) -> Iterator[ast.expr]:
+    """What takes its dtype from an output was float32 too."""
+    return (node for node in training.program.attributes("dtype") if node.value in half)
+
+
+def _worse_in_place(half: HalfValues, training: Training) -> Iterator[ast.expr]:
+    """The targets of ``output += x`` and of ``total += output``."""
+    program = training.program
+    for node in half.flow.holders:
+        for operand in (node, *program.definitions(node)):
+            if isinstance(update := program.parent(operand), ast.AugAssign):
+                other = update.value if operand is update.target else update.target
+                if _is_worse_arithmetic(update.op, other, operand is update.target, half, training):
+                    yield update.target
+
+
+def _is_worse_arithmetic(
+    op: ast.operator, other: ast.expr, is_left: bool, half: HalfValues, training: Training
+) -> bool:
+    size = number(training.program, other)
+    is_product = other in half and isinstance(op, ast.Mult | ast.Div)
+    # A script that also runs at O1 has met its other operands in float16 already.
+    is_new = not any("O1" in setup.levels for setup in training.setups)
+    if is_new and size is None and not (isinstance(op, ast.Div) and is_left):
+        return True
+    return is_product or bool(size and not _SAFE_FACTORS[0] <= abs(size) <= _SAFE_FACTORS[1])
 
 
 def _is_worse_in_half(node: ast.expr, use: ast.expr, half: HalfValues, training: Training) -> bool:
     ops = training.ops
-    if training.runs.is_off(use) or not training.casts.is_alive(use):
-        return False
     if isinstance(use, ast.BinOp):
         other = use.right if use.left is node else use.left
-        size = number(training.program, other)
-        is_product = other in half and isinstance(use.op, ast.Mult | ast.Div)
-        # A script that also runs at O1 has met its other operands in float16 already.
-        is_new = not any("O1" in setup.levels for setup in training.setups)
-        if is_new and size is None and not (isinstance(use.op, ast.Div) and use.left is node):
-            return True
-        return is_product or bool(size and not _SAFE_FACTORS[0] <= abs(size) <= _SAFE_FACTORS[1])
+        return _is_worse_arithmetic(use.op, other, use.left is node, half, training)
     if not isinstance(use, ast.Call):
         return False
     if name := ops.name(use):

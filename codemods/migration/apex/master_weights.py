@@ -14,7 +14,7 @@ from codemods.program.origins import INDEX
 from codemods.program.program import closure
 from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver, same
 from codemods.training.analysis import Training
-from codemods.training.gradient_state import Conflict
+from codemods.training.gradient_state import Conflict, Grads
 from codemods.training.hidden_conflicts import implicit_reads
 from codemods.training.obstacle import Obstacle
 from codemods.training.unscaling import Unscaling
@@ -45,12 +45,21 @@ def check_master_weights(training: Training) -> None:
             ):
                 reason = f"{conflict.value}, and {where} apex kept them apart from the optimizer's"
                 raise Obstacle(found, reason)
+        for step in _repeated_steps(plan):
+            reason = f"this step may use gradients a second time, and {where} apex had cleared them"
+            raise Obstacle(step, reason)
         for step in _unevenly_cleared(plan, training):
             reason = f"these gradients may outlast the step, and {where} apex cleared them itself"
             raise Obstacle(step, reason)
         for node in _weight_edits(plan, training):
             reason = f"{where} the next step overwrites the weights that this edits"
             raise Obstacle(node, reason, 'write opt_level="O1" if the edit is meant to last')
+
+
+def _repeated_steps(plan: Unscaling) -> list[ast.Call]:
+    """With several optimizers, the walk cannot tell a second step from that of the next one."""
+    at_step = {} if plan.optimizer.is_plural else plan.walk.at_step
+    return [step for step in at_step if Grads.STEPPED in at_step[step]]
 
 
 def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]:
@@ -66,7 +75,8 @@ def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]
 
 def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects = training.calls, training.effects
-    for read in [*plan.walk.reads, *implicit_reads(plan.optimizer, effects)]:
+    yield from plan.walk.after_step
+    for read in [*plan.walk.reads, *plan.callbacks, *implicit_reads(plan.optimizer, effects)]:
         below = (node for code in calls.below([read]) for node in calls.body(code))
         is_over = read in plan.walk.reads and plan.walk.is_after_training(read)
         for node in (read, *below):

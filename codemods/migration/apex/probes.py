@@ -91,7 +91,7 @@ def constant_value(
         return None
     module = program.module(bindings[0])
     name = bound_name(bindings[0]) or ""
-    if module.scope(bindings[0]).is_class or any(map(is_store, program.attributes(name))):
+    if module.scope(bindings[0]).is_class or _is_set_elsewhere(program, bindings[0]):
         return None
     holds = is_constant(values[-1], True)
     if all(is_constant(value, holds) for value in values):
@@ -104,6 +104,17 @@ def constant_value(
     start, end = position(bindings[0]), position(bindings[-1])
     is_read_between = any(start < position(n) < end and n not in bindings for n in readers)
     return None if is_read_between else holds
+
+
+def _is_set_elsewhere(program: Program, binding: ast.AST) -> bool:
+    """From another file, by a computed name, or by a star import."""
+    module, origins = program.module(binding), program.cached(Calls).origins
+    if any(map(is_store, program.attributes(bound_name(binding) or ""))):
+        return True
+    return isinstance(binding, ast.Name) and bool(
+        origins.writes(binding)
+        or any(program.module(other) is not module for other in program.definitions(binding))
+    )
 
 
 def _is_for_amp(program: Program, file: AmpFile, test: ast.expr) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from codemods.edits import Code, Replace
 from codemods.migration.patch import Patch
 from codemods.program.calls import Calls
-from codemods.program.constants import number
+from codemods.program.constants import number, possible_values
 from codemods.program.program import Program
-from codemods.program.syntax import is_constant, is_pure, items, parts, same
+from codemods.program.syntax import is_constant, is_literal, is_pure, items, parts, same
 from codemods.training.loop import LEVELS, Setup
 from codemods.training.obstacle import Obstacle
 
@@ -64,17 +64,19 @@ def read_setup(call: ast.Call, calls: Calls) -> Setup:
 def _bound(value: ast.expr | None, calls: Calls) -> float | None:
     if value is None or _is_one_of(value, [None], calls):
         return None
-    if (size := number(calls.program, value)) is None:
+    is_fixed = is_literal(value) or len(set(possible_values(calls.program, value))) == 1
+    if not is_fixed or (size := number(calls.program, value)) is None:
         raise Obstacle(value, "this bound on the loss scale is only known at run time")
     return size
 
 
 def _is_one_of(value: ast.expr, allowed: Sequence[object], calls: Calls) -> bool:
-    return all(is_constant(end, *allowed) for end in calls.sources(value))
+    ends = possible_values(calls.program, value)
+    return all(isinstance(end, ast.AST) and is_constant(end, *allowed) for end in ends)
 
 
 def _levels(level: ast.expr | None, calls: Calls) -> frozenset[str]:
-    ends = calls.sources(level) if level else [ast.Constant("O1")]
+    ends = possible_values(calls.program, level) if level else [ast.Constant("O1")]
     known = [end.value for end in ends if isinstance(end, ast.Constant) and end.value in LEVELS]
     return frozenset(map(str, known)) if len(known) == len(ends) else LEVELS
 
