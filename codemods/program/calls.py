@@ -218,8 +218,12 @@ class Calls:
         if isinstance(node, ast.Attribute) and (cls := program.instance_of(node.value)):
             family = program.family(cls)
             stores = filter(is_store, program.attributes(node.attr))
-            found: list[ast.AST] = [a for a in stores if program.instance_of(a.value) in family]
-        else:
-            found = program.definitions(node)
-        named = (write for write in self.origins.writes(node) if write.is_named)
-        return [*found, *(write.value or write.node for write in named)] if found else None
+            return [a for a in stores if self._is_instance(a.value, family)] or None
+        if not (bindings := program.definitions(node)):
+            return None
+        named = (write.value for write in self.origins.writes(node) if write.is_named)
+        return [*bindings, *filter(None, named)]
+
+    def _is_instance(self, node: ast.expr, family: list[ast.ClassDef]) -> bool:
+        own = self.program.instance_of(node)
+        return any(cls in family for cls in ([own] if own else self.classes(node)))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from codemods.program.calls import Calls
 from codemods.program.origins import Origin
 from codemods.program.program import Program
-from codemods.program.syntax import is_constant
+from codemods.program.syntax import is_constant, is_literal
 
 _OPERATORS: dict[type[ast.operator], Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -54,7 +54,9 @@ def numbers(program: Program, node: ast.expr) -> list[float]:
 def possible_values(program: Program, node: ast.expr) -> list[Origin]:
     """All that an option may be, also where a caller or an assignment is out of sight."""
     calls = program.cached(Calls)
-    return [*calls.sources(node), *calls.origins.of(node)]
+    seen: list[Origin] = [*calls.sources(node)]
+    is_spelled_out = all(isinstance(end, ast.expr) and is_literal(end) for end in seen)
+    return [*seen, *calls.origins.of(node)] if is_spelled_out else seen
 
 
 def declared_options(program: Program, name: str) -> list[ast.Call]:

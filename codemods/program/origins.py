@@ -107,13 +107,14 @@ class Origins:
         return False
 
     def writes(self, node: ast.Name | ast.Attribute) -> list[Write]:
-        """What may assign to a global, or an attribute of one of our classes, from elsewhere."""
+        """What may set a variable, or an attribute of our classes, besides a plain assignment."""
         program, found = self.program, []
         for defined in program.definitions(node):
             found += self._get(self._writes_to_binding, defined)
         if isinstance(node, ast.Attribute) and not program.resolve(node):
             for cls in {o.cls: None for o in self.of(node.value) if isinstance(o, Instance)}:
-                found += self._get(self._writes_to_member, cls, node.attr)
+                hidden = self._get(self._writes_to_instance, cls)
+                found += (write for write in hidden if writes.sets(program, write, cls, node.attr))
         return found
 
     def class_attributes(self, node: ast.Attribute) -> list[ast.AST]:
@@ -217,13 +218,12 @@ class Origins:
     def _writes_to_binding(self, defined: ast.AST) -> Iterator[Write]:
         return writes.to_binding(self.program, defined, self.of)
 
-    def _writes_to_member(self, cls: ast.ClassDef, name: str) -> Iterator[Write]:
+    def _writes_to_instance(self, cls: ast.ClassDef) -> Iterator[Write]:
         lineage = self.program.lineage(cls)
-        for write in writes.to_member(self.program, cls, name):
-            if write.owner in lineage or any(
-                owner.cls is cls if isinstance(owner, Instance) else owner in lineage
-                for owner in self.of(write.owner)
-            ):
+        yield from writes.of_constructor(lineage)
+        for write in self.program.cached(writes.by_string):
+            owners = self.of(write.owner)
+            if any(o.cls is cls if isinstance(o, Instance) else o in lineage for o in owners):
                 yield write
 
     def _list_additions(self, holder: ast.AST | str) -> list[Added]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from codemods.program.module import Module
@@ -38,37 +38,49 @@ def to_binding(
     if scope is None or not isinstance(scope.node, ast.Module | ast.ClassDef):
         return
 
-    def is_owner(origin: object, write: Write) -> bool:
-        if origin is scope.node or scope.is_class:
-            return origin is scope.node
-        if isinstance(origin, ast.Name | ast.Attribute):
-            return module.path in program.resolve(origin)
-        return origin == "sys.modules" and program.module(write.node) is module
+    def reaches(write: Write) -> bool:
+        if scope.is_class:
+            return scope.node in origins(write.owner)
+        owners = () if program.instance_of(write.owner) else origins(write.owner)
+        return any(_is_file(program, owner, module, write) for owner in owners)
 
     # A name that is computed is taken for a variable's, and not a function's or a class's.
     is_variable = isinstance(defined, ast.Name)
-    for write in program.cached(_to_name, name):
-        if (write.is_named or is_variable) and any(
-            is_owner(o, write) for o in origins(write.owner)
-        ):
-            yield write
+    possible = (w for w in program.cached(_to_name, name) if w.is_named or is_variable)
+    yield from filter(reaches, possible)
     for star in scope.bindings.get("*", []) if isinstance(defined, ast.Name) else ():
-        package = program.qualified(star)  # Such as local settings, which are not checked in.
-        if package and not libraries.is_known(package) and position(star) > position(defined):
+        if position(star) > position(defined) and _may_be_settings(program.qualified(star)):
             yield Write(defined, module.tree)
 
 
-def to_member(program: Program, cls: ast.ClassDef, name: str) -> Iterator[Write]:
-    """Those that would set an attribute of an instance, if that were their owner."""
-    lineage = program.lineage(cls)
-    is_method = bool(methods(lineage, name))
-    for write in program.cached(_to_name, name):
-        if write.is_named or not (is_method or _is_overwritten(program, write, name)):
-            yield write
-    for own in lineage:  # The constructor of a dataclass, or the like, sets each field.
-        fields = (s.target for s in own.body if isinstance(s, ast.AnnAssign))
-        if own.decorator_list or not methods(lineage, "__init__"):
-            yield from (Write(field, own) for field in fields if last_name(field) == name)
+def _is_file(program: Program, origin: object, module: Module, write: Write) -> bool:
+    if isinstance(origin, ast.Name | ast.Attribute):
+        return module.path in program.resolve(origin)
+    is_own_entry = origin == "sys.modules" and program.module(write.node) is module
+    return origin is module.tree or is_own_entry
+
+
+def _may_be_settings(missing: str) -> bool:
+    """Whether a module outside the project may be a file of the user's that is not checked in."""
+    return bool(missing) and "." not in missing.lstrip(".") and not libraries.is_known(missing)
+
+
+def of_constructor(lineage: Sequence[ast.ClassDef]) -> Iterator[Write]:
+    """The constructor of a dataclass, or the like, sets each field."""
+    for cls in lineage:
+        if cls.decorator_list or not methods(lineage, "__init__"):
+            for field in (s.target for s in cls.body if isinstance(s, ast.AnnAssign)):
+                yield Write(field, cls, key=ast.Constant(last_name(field)))
+
+
+def sets(program: Program, write: Write, cls: ast.ClassDef, name: str) -> bool:
+    """Whether a write to an instance may set one attribute. A computed name is no method's."""
+    if not _may_spell(write.key, name):
+        return False
+    if write.is_named:
+        return True
+    is_method = name in libraries.MODULE_METHODS or bool(methods(program.lineage(cls), name))
+    return not (is_method or _is_overwritten(program, write, name))
 
 
 def _is_overwritten(program: Program, write: Write, name: str) -> bool:
@@ -86,7 +98,7 @@ def _to_name(program: Program, name: str) -> list[Write]:
     """All that may set an attribute or a global of this name, on whatever object."""
     stores = filter(is_store, program.attributes(name))
     found = [Write(store, store.value, store) for store in stores]
-    return found + [write for write in program.cached(_by_string) if _may_spell(write.key, name)]
+    return found + [write for write in program.cached(by_string) if _may_spell(write.key, name)]
 
 
 def _may_spell(key: ast.expr | None, name: str) -> bool:
@@ -97,12 +109,15 @@ def _may_spell(key: ast.expr | None, name: str) -> bool:
             return all(str(p.value) in name for p in pieces if isinstance(p, ast.Constant))
         case ast.BinOp(ast.Constant(str(text)), ast.Add() | ast.Mod()):
             return name.startswith(text.partition("%")[0])
+        case ast.BinOp(ast.BinOp() as start, ast.Add()):
+            return _may_spell(start, name)
         case ast.Call(ast.Attribute(ast.Constant(str(text)), "format")):
             return name.startswith(text.partition("{")[0])
     return True
 
 
-def _by_string(program: Program) -> list[Write]:
+def by_string(program: Program) -> list[Write]:
+    """Every write that takes the name as a string, or through a dict of variables."""
     words = ("__dict__", "exec", "globals", "locals", "setattr", "vars")
     return [
         write

@@ -86,9 +86,7 @@ class AmpRuns:
             if all(self._is_overwritten(store, last) for store in stores if store is not last):
                 return [program.assigned(last)]
         found: list[ast.expr | None] = [None] * is_open
-        found += (
-            None for write in self.calls.origins.writes(variable) if write.value not in stores
-        )
+        found += [None] * len(self.calls.origins.writes(variable))
         for store in stores:
             function = program.routine(store)
             if not isinstance(store, ast.arg):

@@ -115,9 +115,6 @@ def _test_at(program: Program, read: ast.expr, variable: _Variable) -> ast.expr 
 def _new_value(variable: _Variable, before: Module, program: Program) -> bool | None:
     if not all(_is_plain_target(program.module(node), node) for node in variable.bindings):
         return None
-    value = probes.constant_value(program, variable.bindings)
-    if value is None:
-        return None
     if any(_is_in_guard(program.module(n), program.statement(n)) for n in variable.bindings):
         return None
     earlier = [before.statement(node) for node in variable.earlier]
@@ -129,6 +126,7 @@ def _new_value(variable: _Variable, before: Module, program: Program) -> bool | 
     ]
     if len(by_hand) == len(earlier) == len(variable.bindings):
         return None
+    value = probes.constant_value(program, variable.bindings)
     is_kept = any(is_constant(getattr(statement, "value", None), value) for statement in by_hand)
     return None if is_kept and probes.is_setting(variable.name) else value
 
