@@ -75,7 +75,10 @@ class Patch:
             c for cls in filter(None, map(program.class_of, routines)) for c in program.family(cls)
         ]
         modules = set(map(program.module, [*nodes, *kin]))
-        return _first_free(wishes, set(taken).union(*map(names_in, modules)))
+        # A constructor may turn its keywords into attributes.
+        made = (program.call_of(node) for cls in kin for node in program.references(cls))
+        keywords = (keyword.arg or "" for call in made if call for keyword in call.keywords)
+        return _first_free(wishes, {*taken, *keywords}.union(*map(names_in, modules)))
 
     def helper_name(self, wish: str, at: ast.AST) -> str:
         return _first_free([wish], names_in(self.program.module(at), attributes=False))

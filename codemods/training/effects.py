@@ -265,18 +265,18 @@ class Effects:
         """Whether it is the ``p.grad`` of ``p.grad = None`` or of ``p.grad.zero_()``."""
         if not (isinstance(grad, ast.Attribute) and grad.attr == "grad"):
             return False
-        return is_constant(self.program.assigned(grad), None) or self._written_by(grad) == "zero_"
+        return is_constant(self.program.assigned(grad), None) or self.written_by(grad) == "zero_"
 
     def sets_gradients(self, node: ast.expr) -> bool:
         is_grad = isinstance(node, ast.Attribute) and self.uses_gradients(node)
-        return is_grad and self._written_by(node) is not None
+        return is_grad and self.written_by(node) is not None
 
     def edits_weights(self, node: ast.expr) -> bool:
         """Whether it may change a tensor of which autocast keeps a float16 copy."""
         if isinstance(node, ast.Call):
             is_step = last_name(node) == "step" and not arguments(node)
             return is_step or last_name(node) == "load_state_dict"
-        if not self._written_by(node) or last_name(node) == "grad":
+        if not self.written_by(node) or last_name(node) == "grad":
             return False
         if last_name(node) == "data":
             return isinstance(node, ast.Attribute) and last_name(node.value) != "grad"
@@ -288,7 +288,7 @@ class Effects:
         wants_grad = any(isinstance(o, ast.Call) and argument(o, "requires_grad") for o in made)
         return wants_grad or last_name(node) in ("weight", "bias") or self._holds(node, True)
 
-    def _written_by(self, tensor: ast.expr) -> str | None:
+    def written_by(self, tensor: ast.expr) -> str | None:
         """The in-place method, or ``=``, that writes to a tensor."""
         program = self.program
         node: ast.AST = tensor

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from codemods.program.conditions import branches
 from codemods.program.liveness import live_functions
 from codemods.program.origins import DISPLAYS, Origin
+from codemods.program.reaching import reaching
 from codemods.program.scopes import Function
 from codemods.program.syntax import (
     argument,
@@ -15,6 +16,7 @@ from codemods.program.syntax import (
     is_store,
     last_name,
     parts,
+    position,
     receiver,
 )
 from codemods.training.effects import Effects
@@ -66,6 +68,23 @@ def kept_gradients(effects: Effects) -> Iterator[ast.expr]:
         )
         is_early = not effects.iterations.contains(node) and effects.uses_gradients(node)
         yield from [node] if is_early and any(map(effects.iterations.contains, uses)) else ()
+
+
+def held_gradients(optimizer: Optimizer, effects: Effects) -> Iterator[ast.expr]:
+    """Like ``grad = p.grad`` before a backward pass, if the variable is used after it."""
+    program = effects.program
+    for backward in optimizer.backwards:
+        place = position(backward.call)
+        for node in effects.calls.body(program.routine(backward.call)):
+            value = (
+                program.assigned(node) if isinstance(node, ast.Name) and is_store(node) else None
+            )
+            if isinstance(value, ast.Attribute) and value.attr == "data":
+                value = value.value
+            if last_name(value) == "grad" and value and effects.uses_gradients(value):
+                uses = (use for use in program.references(node) if isinstance(use, ast.Name))
+                later = (use for use in uses if position(node) < place < position(use))
+                yield from (value for use in later if node in reaching(program, use))
 
 
 def losses_without_gradients(optimizer: Optimizer, effects: Effects) -> Iterator[ast.AST]:

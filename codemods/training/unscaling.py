@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 
 from codemods.program.syntax import argument, last_name, receiver, root
 from codemods.training import callbacks
@@ -12,6 +12,7 @@ from codemods.training.amp_runs import AmpRuns
 from codemods.training.effects import Effects
 from codemods.training.gradient_state import SCALED, Conflict, GradientWalk, Grads
 from codemods.training.hidden_conflicts import (
+    held_gradients,
     implicit_reads,
     kept_gradients,
     losses_without_gradients,
@@ -31,7 +32,7 @@ class Unscaling:
     #: The walk over the program as it is, with no ``unscale_``.
     walk: GradientWalk
     conflicts: dict[Conflict, ast.AST]
-    #: The uses of gradients in functions that unknown code may call.
+    #: The work on gradients in functions that unknown code may call.
     callbacks: list[ast.expr]
     #: The steps that follow a scaled backward pass. The others stay as they are.
     steps: list[ast.Call] = field(default_factory=list)
@@ -51,16 +52,19 @@ class _Planner:
         self.calls, self.program = runs.calls, runs.program
 
     def plan(self) -> Unscaling:
-        for node in kept_gradients(self.effects):
+        for node in (*kept_gradients(self.effects), *held_gradients(self.optimizer, self.effects)):
             raise Obstacle(node, "these gradients are kept, and used where they may be scaled")
         walk = GradientWalk(self.optimizer, self.effects, self.runs)
-        uses = callbacks.gradient_uses(self.optimizer, self.effects)
-        plan = Unscaling(self.optimizer, walk, self._conflicts(walk), list(uses))
+        work = callbacks.gradient_work(self.optimizer, self.effects)
+        hidden = [(conflict, node) for conflict, node in work if not self.runs.is_off(node)]
+        plan = Unscaling(self.optimizer, walk, self._conflicts(walk), [node for _, node in hidden])
         plan.steps = [step for step, states in walk.at_step.items() if states & _PENDING]
         if self.optimizer.is_plural:
             plan.conflicts[Conflict.SEVERAL] = self.optimizer.backwards[0].statement
-        unmet = (use for use in plan.callbacks if not self._is_met(use, walk))
-        for node in islice(chain(implicit_reads(self.optimizer, self.effects), unmet), 1):
+        for conflict, node in hidden:
+            if not self._is_met(node, walk):
+                plan.conflicts.setdefault(conflict, node)
+        for node in islice(implicit_reads(self.optimizer, self.effects), 1):
             plan.conflicts.setdefault(Conflict.READ, node)
         for sign in islice(losses_without_gradients(self.optimizer, self.effects), 1):
             plan.conflicts.setdefault(Conflict.NO_BACKWARD, plan.steps[0] if plan.steps else sign)

@@ -10,7 +10,7 @@ import ast
 from collections.abc import Iterator
 
 from codemods.program.conditions import branches
-from codemods.program.origins import INDEX
+from codemods.program.origins import INDEX, Item
 from codemods.program.program import closure
 from codemods.program.syntax import arguments, expressions, flatten, last_name, receiver, same
 from codemods.training.analysis import Training
@@ -76,6 +76,10 @@ def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]
 def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects = training.calls, training.effects
     yield from plan.walk.after_step
+    for node in (node for code in calls.below(plan.optimizer.steps) for node in calls.body(code)):
+        given = _worked_on(node) if effects.uses_gradients(node) else None
+        if given and effects.holds_parameters(given) and not _are_masters(given, plan, training):
+            yield node
     for read in [*plan.walk.reads, *plan.callbacks, *implicit_reads(plan.optimizer, effects)]:
         below = (node for code in calls.below([read]) for node in calls.body(code))
         is_over = read in plan.walk.reads and plan.walk.is_after_training(read)
@@ -83,11 +87,16 @@ def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[as
             is_unknown = not is_over and effects.is_given_parameters(node)
             if not (is_unknown or effects.uses_gradients(node)):
                 continue
-            given = [node.value] if isinstance(node, ast.Attribute) else []
-            given += arguments(node)[:1] if isinstance(node, ast.Call) else []
-            is_dead = training.runs.is_off(node)
-            if not (is_dead or (given and _are_masters(given[0], plan, training))):
+            given, is_dead = _worked_on(node), training.runs.is_off(node)
+            if not (is_dead or (given and _are_masters(given, plan, training))):
                 yield node
+
+
+def _worked_on(node: ast.expr) -> ast.expr | None:
+    """The ``p`` of ``p.grad``, or the parameters of a clip."""
+    if isinstance(node, ast.Call):
+        return next(iter(arguments(node)), None)
+    return node.value if isinstance(node, ast.Attribute) else None
 
 
 def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
@@ -116,6 +125,8 @@ def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects, casts = training.calls, training.effects, training.casts
 
     def is_edit(node: ast.expr) -> bool:
+        if effects.written_by(node) and _is_in_state_dict(node, training):
+            return True  # apex handed out float32 copies.
         if isinstance(node, ast.Call) or not effects.edits_weights(node):
             return False
         tensor = node.value if isinstance(node, ast.Attribute) else node
@@ -125,3 +136,15 @@ def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
         if casts.is_in_iteration(statement) and not casts.interruption(statement):
             found = (calls.find(node, is_edit) for node in expressions(statement))
             yield from (node for node in found if node and not training.runs.is_off(statement))
+
+
+def _is_in_state_dict(node: ast.expr, training: Training) -> bool:
+    """Whether it is an entry of the trained model's ``state_dict()``, and not of a copy's."""
+    calls = training.calls
+    entries = (origin.node for origin in calls.origins.of(node) if isinstance(origin, Item))
+    made = (call for call in entries if isinstance(call, ast.Call))
+    owners = filter(None, (receiver(call) for call in made if last_name(call) == "state_dict"))
+    return any(
+        owner in training.models and "deepcopy" not in map(last_name, calls.sources(owner))
+        for owner in owners
+    )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from codemods.migration.native.enabled import OFF, Term, terms_of_test
-from codemods.migration.native.wiring import Start, Wiring
+from codemods.migration.native.wiring import Start, Wiring, check_takes_attributes
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function, Try
 from codemods.program.syntax import (
@@ -40,6 +40,7 @@ def creations(wiring: Wiring, emptied: Collection[ast.stmt]) -> Iterator[Creatio
         users = _users(wiring, routine)
         cls = program.class_of(routine)
         if routine in wiring.on_self and cls and isinstance(routine, Function):
+            check_takes_attributes(program, cls)
             target = f"{routine.args.args[0].arg}.{wiring.name}"
             single = _single(wiring, starts, users, routine.body, emptied)
             lacking += [other for other in wiring.classes if cls not in program.lineage(other)]

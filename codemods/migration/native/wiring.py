@@ -15,7 +15,7 @@ from codemods.edits import Append, Edit, Insert
 from codemods.migration.native.enabled import Term, in_caller, terms_of_test
 from codemods.program.binding import partial_behind, passed
 from codemods.program.conditions import branches
-from codemods.program.program import Routine, methods
+from codemods.program.program import Program, Routine, methods
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure
 from codemods.training.amp_runs import AmpRuns
@@ -202,6 +202,7 @@ class Wiring:
                 held = [v for v in values if isinstance(v, ast.Name) and v in self.companions]
                 owner = program.class_of(init)
                 if held and owner and self._can_give(init):
+                    check_takes_attributes(program, owner)
                     self._injected.append(owner)
                     self.is_captured = True
                     code = f"{init.args.args[0].arg}.{self.name} = {self.name}"
@@ -254,3 +255,8 @@ class Wiring:
             )
             self.edits.append(Append(call, value if is_positional else f"{self.name}={value}"))
         return True
+
+
+def check_takes_attributes(program: Program, cls: ast.ClassDef) -> None:
+    for slots in program.module(cls).index.opened[cls].bindings.get("__slots__", ()):
+        raise Obstacle(slots, "`__slots__` leaves no room for the scaler", "remove it")
