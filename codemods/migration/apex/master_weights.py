@@ -20,6 +20,7 @@ from codemods.training.obstacle import Obstacle
 from codemods.training.unscaling import Unscaling
 
 _OWN_GRADIENTS = "the model's own gradients, which apex left scaled and never gave to the optimizer"
+_AFTER_STEP = "cleared the optimizer's and left the model's scaled"
 
 
 def check_master_weights(training: Training) -> None:
@@ -45,6 +46,9 @@ def check_master_weights(training: Training) -> None:
             ):
                 reason = f"{conflict.value}, and {where} apex kept them apart from the optimizer's"
                 raise Obstacle(found, reason)
+        for node in plan.walk.after_step:
+            reason = f"this may use gradients after the step, and {where} apex had {_AFTER_STEP}"
+            raise Obstacle(node, reason, 'write opt_level="O1" if that is the level you use')
         for step in _repeated_steps(plan):
             reason = f"this step may use gradients a second time, and {where} apex had cleared them"
             raise Obstacle(step, reason)
@@ -75,7 +79,6 @@ def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]
 
 def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects = training.calls, training.effects
-    yield from plan.walk.after_step
     for node in (node for code in calls.below(plan.optimizer.steps) for node in calls.body(code)):
         given = _worked_on(node) if effects.uses_gradients(node) else None
         if given and effects.holds_parameters(given) and not _are_masters(given, plan, training):
