@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from codemods.edits import Edit
 from codemods.findings import Fix
+from codemods.program.syntax import last_name
 from codemods.views.analysis import Analysis
 from codemods.views.data import Cut, Evidence, Origin, Write
 from codemods.views.fixes import placement
 from codemods.views.fixes.rebind import Rebind
 from codemods.views.fixes.reslice import Reslice
 
+_BY_NAME = ("eval", "exec", "locals", "vars")
 _LEAF = "if the write is not meant to be trained through, cut and write under `torch.no_grad()`"
 _NO_GRAD = (
     "take the view with gradients on if the write is to be tracked, "
@@ -94,10 +96,23 @@ class Remedies:
             return False
         if any(w.seen or not w.copyable or w in w.dependents for w in writes):
             return False
+        if self._may_be_watched(node):
+            return False
         later = {other.node for write in writes for other in write.dependents}
         return all(
             other in under_way or self._is_private(self.found.writes[other], under_way | {node})
             for other in later - {node}
+        )
+
+    def _may_be_watched(self, node: ast.expr) -> bool:
+        """Whether a forward hook may hold the base, or code may get at a variable by its name."""
+        program, module = self.program, self.program.module(node)
+        uses = (use for name in _BY_NAME for use in module.named(name) if isinstance(use, ast.Name))
+        calls = filter(None, map(module.call_of, uses))
+        return bool(module.named("register_forward_hook")) or any(
+            program.routine(call) is program.routine(node)
+            and not (last_name(call) == "vars" and call.args)
+            for call in calls
         )
 
     def _inherited(self, writes: list[Write]) -> Remedy | None:

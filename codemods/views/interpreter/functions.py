@@ -47,6 +47,8 @@ def enter(run: Run, callee: Closure, arguments: Arguments | None) -> Values:
     result = run.state.variables.pop((frame, RESULT), ())
     if not frame.captured:
         run.state.variables = {k: v for k, v in run.state.variables.items() if k[0] is not frame}
+    if any("cache" in last_name(d) for d in getattr(node, "decorator_list", ())):
+        run.keep(result)
     if frame.yielded:
         return (Items(rest=frame.yielded, ordered=False),)
     return run.bounded(result) or unknown()
