@@ -11,6 +11,7 @@ from codemods.program.liveness import live_functions
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_load, last_name
 from codemods.program.values import Flow
+from codemods.torch_api import libraries
 from codemods.training.effects import Effects
 from codemods.training.gradient_state import Conflict
 from codemods.training.loop import Optimizer
@@ -27,14 +28,15 @@ def gradient_work(optimizer: Optimizer, effects: Effects) -> Iterator[tuple[Conf
         routine = program.routine(use)
         if isinstance(routine, Function) and routine not in live:
             continue
-        values: list[ast.expr] = [n for n in program.ancestors(use) if isinstance(n, ast.Lambda)]
-        values += [] if isinstance(use, ast.Call) or last_name(use) == "grad" else [use]
-        functions = [
-            function
-            for function in ([] if routine in training else calls.above([use]))
-            if isinstance(function, Function) and function in live and function not in training
-        ]
-        if _leave_sight(values, calls) or any(_is_callback(f, calls) for f in functions):
+        is_in_lambda = any(isinstance(outer, ast.Lambda) for outer in program.ancestors(use))
+        is_value = not isinstance(use, ast.Call) and last_name(use) != "grad"
+        above = [] if routine in training else calls.above([use])
+        callers = (f for f in above if isinstance(f, Function) and f in live and f not in training)
+        if (
+            is_in_lambda
+            or (is_value and _leaves_sight([use], calls))
+            or any(_is_callback(function, live, calls) for function in callers)
+        ):
             yield conflict, use
 
 
@@ -53,20 +55,40 @@ def _all_work(effects: Effects) -> Iterator[tuple[Conflict, ast.expr]]:
     yield from ((Conflict.MIXED, node) for node in passes if node not in scaled)
 
 
-def _is_callback(function: Function, calls: Calls) -> bool:
+def _is_callback(function: Function, live: set[Function], calls: Calls) -> bool:
     program, sites = calls.program, calls.sites
-    cls = program.class_of(function)
-    if cls and function.name == "__call__":
-        made = (program.call_of(node) for node in program.references(cls))
-        return _leave_sight(list(filter(None, made)), calls)
     if function.decorator_list and sites.is_called_implicitly(function):
         return not calls.callers(function)
-    if not sites.mentions(function):  # It is live, so its name is looked up in its file.
-        return isinstance(program.parent(function), ast.Module)
-    return calls.escapes(function) and _leave_sight(sites.uncalled(function), calls)
+    if sites.uncalled(function) and calls.escapes(function):
+        return True
+    if cls := program.class_of(function):
+        return not calls.callers(function) and _may_be_called(function, cls, live, calls)
+    # It is live, so with no mention its name is looked up in its file.
+    return isinstance(program.parent(function), ast.Module) and not sites.mentions(function)
 
 
-def _leave_sight(values: list[ast.expr], calls: Calls) -> bool:
+def _may_be_called(method: Function, cls: ast.ClassDef, live: set[Function], calls: Calls) -> bool:
+    """For a method that no call is seen to reach. An optimizer's steps are followed elsewhere."""
+    program = calls.program
+    bases = program.library_bases(cls)
+    if method.name in ("__init__", "backward", "forward") or any(
+        map(libraries.is_optimizer, bases)
+    ):
+        return False
+    kin = (cls, *program.descendants(cls))
+    mentions = (program.call_of(node) for own in kin for node in program.references(own))
+    made: list[ast.expr] = [
+        call
+        for call in filter(None, mentions)
+        if isinstance(routine := program.routine(call), ast.Module) or routine in live
+    ]
+    is_named = bool(calls.sites.calls(method)) or not all(map(libraries.is_known, bases))
+    return bool(made) and (is_named or _leaves_sight(made, calls))
+
+
+def _leaves_sight(values: list[ast.expr], calls: Calls) -> bool:
+    """Whether one is handed to unknown code, or put into a container."""
+
     def partial_of(node: ast.expr) -> ast.expr | None:
         call = calls.program.call_around(node)
         return call if call and calls.program.qualified(call.func) == PARTIAL else None
@@ -74,4 +96,4 @@ def _leave_sight(values: list[ast.expr], calls: Calls) -> bool:
     flow = Flow(calls, partial_of)
     for value in values:
         flow.add(value)
-    return bool(flow.exits)
+    return bool(flow.exits or flow.containers)

@@ -8,10 +8,24 @@ from collections.abc import Iterable
 from codemods.program.calls import Calls
 from codemods.program.origins import DISPLAYS, Added, Instance, Item, Origin
 from codemods.program.program import closure
-from codemods.program.syntax import argument, arguments, is_constant, last_name, receiver, same
+from codemods.program.syntax import (
+    argument,
+    arguments,
+    is_constant,
+    is_load,
+    last_name,
+    position,
+    receiver,
+    same,
+)
 from codemods.torch_api import libraries
 from codemods.training.loop import Optimizer
 from codemods.training.models import Models
+
+#: Methods that change which parameters a module, or a list, holds.
+_EDITS = frozenset(
+    "add_module append extend insert pop register_parameter remove resize_token_embeddings".split()
+)
 
 
 def parameters_of(optimizer: ast.expr, models: Models) -> list[Origin]:
@@ -58,10 +72,44 @@ def holds_exactly(optimizer: ast.expr, call: ast.expr, models: Models) -> bool:
     model = receiver(call) if isinstance(call, ast.Call) else None
     if model is None or last_name(call) != "parameters" or not holds_only(optimizer, model, models):
         return False
-    return all(
-        isinstance(made, ast.Call) and _lists_everything(argument(made, "params", 0), models)
+    return not _groups_are_edited(models.calls) and all(
+        isinstance(made, ast.Call)
+        and _lists_everything(argument(made, "params", 0), models)
+        and not _may_change_after(made, models)
         for made in _constructors(optimizer, models.calls)
     )
+
+
+def _groups_are_edited(calls: Calls) -> bool:
+    """Whether code changes the ``"params"`` of one of an optimizer's groups."""
+    program = calls.program
+    entries = (
+        n for module in program.mentioning("param_groups") for n in module.nodes(ast.Subscript)
+    )
+    return any(
+        isinstance(group, Item) and last_name(group.node) == "param_groups"
+        for entry in entries
+        if is_constant(entry.slice, "params")
+        and (not is_load(entry) or last_name(program.parent(entry)) in _EDITS)
+        for group in calls.origins.of(entry.value)
+    )
+
+
+def _may_change_after(constructor: ast.Call, models: Models) -> bool:
+    """Whether a model may gain or replace a layer once its optimizer is made."""
+    program = models.program
+    makers = (o.node if isinstance(o, Instance) else o for o in models.made)
+    builders = {program.routine(node) for node in makers if isinstance(node, ast.Call)}
+    for node in models.flow.holders:
+        while isinstance(parent := program.parent(node), ast.Attribute | ast.Subscript):
+            node = parent
+        if last_name(node) in _EDITS or isinstance(program.assigned(node), ast.Call):
+            if (routine := program.routine(node)) is program.routine(constructor):
+                if position(node) > position(constructor) and node not in models:
+                    return True
+            elif routine not in builders and node not in models:
+                return True
+    return False
 
 
 def holds_all_of(tensors: ast.expr, optimizer: Optimizer, models: Models) -> bool:

@@ -14,7 +14,7 @@ def clip(*ignored):
     clip_grad_norm_(net.parameters(), 0.1)
 """
 SCRIPT = """\
-import dataclasses, functools, typing
+import collections, dataclasses, functools, typing
 import torch.nn.functional as F
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import SGD
@@ -115,6 +115,19 @@ CALLBACKS = {
     ),
     "field": ("class A(typing.NamedTuple):\n  run: object = None\na = A(clip)", "a.run()"),
     "patched method": ("class A:\n  def run(self): pass\nA.run = clip", "A().run()"),
+    "table of lists": (
+        "table = collections.defaultdict(list)\ntable[0].append(lambda: clip())",
+        "for hook in table[0]: hook()",
+    ),
+    "list filled by a helper": (
+        "class A:\n  def run(self): pass\nclass B:\n  def run(self): clip()\n"
+        "hooks = [A()]\ndef add(to): to.append(B())\nadd(hooks)",
+        "for hook in hooks: hook.run()",
+    ),
+    "overridden method": (
+        "class A(toolbox.Events):\n  def on_fire(self): clip()\na = A()",
+        "a.fire()",
+    ),
     "looked up": ("def run(): clip()", "globals()['run']()"),
     "eval": ("", "eval('clip()')"),
 }

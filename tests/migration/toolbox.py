@@ -27,6 +27,10 @@ class Events:
     def fire(self):
         for handler in self.handlers:
             handler()
+        self.on_fire()
+
+    def on_fire(self):
+        """For subclasses."""
 
 
 def run_out_of_memory(module, at_call):
