@@ -10,7 +10,7 @@ from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.scopes import Function
-from codemods.program.syntax import is_constant, is_pure, is_store, parts
+from codemods.program.syntax import is_constant, is_pure, is_store, parts, same
 
 #: A test, and whether it holds.
 Condition: TypeAlias = tuple[ast.expr, bool]
@@ -144,6 +144,7 @@ class Conditions:
                 found += filter(is_store, program.attributes(node.attr))
             elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
                 key = node.slice.value
+                found += (a for a in program.attributes("update") if same(a.value, node.value))
                 found += [
                     item
                     for module in program.mentioning(str(key))

@@ -28,12 +28,11 @@ def gradient_work(optimizer: Optimizer, effects: Effects) -> Iterator[tuple[Conf
         routine = program.routine(use)
         if isinstance(routine, Function) and routine not in live:
             continue
-        is_in_lambda = any(isinstance(outer, ast.Lambda) for outer in program.ancestors(use))
         is_value = not isinstance(use, ast.Call) and last_name(use) != "grad"
         above = [] if routine in training else calls.above([use])
         callers = (f for f in above if isinstance(f, Function) and f in live and f not in training)
         if (
-            is_in_lambda
+            _is_in_lambda(use, calls)
             or (is_value and _leaves_sight([use], calls))
             or any(_is_callback(function, live, calls) for function in callers)
         ):
@@ -55,11 +54,17 @@ def _all_work(effects: Effects) -> Iterator[tuple[Conflict, ast.expr]]:
     yield from ((Conflict.MIXED, node) for node in passes if node not in scaled)
 
 
+def _is_in_lambda(node: ast.expr, calls: Calls) -> bool:
+    return any(isinstance(outer, ast.Lambda) for outer in calls.program.ancestors(node))
+
+
 def _is_callback(function: Function, live: set[Function], calls: Calls) -> bool:
     program, sites = calls.program, calls.sites
     if function.decorator_list and sites.is_called_implicitly(function):
         return not calls.callers(function)
     if sites.uncalled(function) and calls.escapes(function):
+        return True
+    if any(_is_in_lambda(call, calls) for call in calls.callers(function)):
         return True
     if cls := program.class_of(function):
         return not calls.callers(function) and _may_be_called(function, cls, live, calls)

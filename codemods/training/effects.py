@@ -281,7 +281,14 @@ class Effects:
         if last_name(node) == "data":
             return isinstance(node, ast.Attribute) and last_name(node.value) != "grad"
         is_variable = isinstance(node, ast.Name | ast.Attribute)
+        if isinstance(node, ast.Name) and any(map(self._is_weight_data, self.origins.of(node))):
+            return True
         return is_variable and self.is_without_grad(node) and self._is_leaf(node)
+
+    def _is_weight_data(self, origin: Origin) -> bool:
+        if not (isinstance(origin, ast.Attribute) and origin.attr == "data"):
+            return False
+        return last_name(origin.value) != "grad" and self._is_leaf(origin.value)
 
     def _is_leaf(self, node: ast.expr) -> bool:
         made = self.origins.of(node)

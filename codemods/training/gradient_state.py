@@ -204,7 +204,13 @@ class GradientWalk(ProgramWalk[Grads]):
         find, effects = self.calls.find, self.effects
         if isinstance(node, ast.Yield | ast.YieldFrom):
             return True  # Whoever runs the generator has the gradients now.
-        return bool(find(node, effects.uses_gradients) or find(node, effects.reaches_parameters))
+        tests = effects.uses_gradients, effects.reaches_parameters, self._sets_scale
+        return any(find(node, test) for test in tests)
+
+    def _sets_scale(self, node: ast.expr) -> bool:
+        """The gradients have to be unscaled by the scale that they were made with."""
+        name = self.program.qualified(node.func) if isinstance(node, ast.Call) else ""
+        return name.startswith(("apex.", "amp_shim.")) and name.endswith(".load_state_dict")
 
     def _computes(self, node: ast.expr) -> bool:
         """Whether it uses a gradient for more than a log, outside an optimizer's own code."""

@@ -116,6 +116,7 @@ class _OptimizerFlow:
             if isinstance(source, ast.Attribute | ast.Subscript):
                 flow.add_place(source)
         self._add_earlier_names(node)
+        self._add_kept()
         self.handed: list[ast.Call] = []
         for holder in flow.exits:
             if not runs.is_off(holder):
@@ -138,6 +139,14 @@ class _OptimizerFlow:
                 routine = self.program.routine(made)
                 if isinstance(routine, Function) and len(self.calls.callers(routine)) == 1:
                     self.flow.add(made)
+
+    def _add_kept(self) -> None:
+        """A library's scheduler hands it back as ``scheduler.optimizer``."""
+        keepers = set(map(self.program.call_around, self.flow.exits))
+        for step in self.program.attributes("step"):
+            match step.value:
+                case ast.Attribute(owner, "optimizer") if keepers & {*self.calls.origins.of(owner)}:
+                    self.flow.add(step.value)
 
     def _sources(self, node: ast.expr) -> list[ast.AST]:
         """Where a value comes from, not counting its way through the setup."""

@@ -51,12 +51,18 @@ def _model_parameters(call: ast.Call, optimizer: ast.expr, training: Training) -
 def _list_parameters(call: ast.Call, optimizer: ast.expr, spelling: Spelling) -> None:
     patch, program = spelling.patch, spelling.patch.program
     template = spelling.quoted('[p for group in {0}.param_groups for p in group["params"]]', call)
-    statement = program.statement(call)
+    statement, around = program.statement(call), program.call_around(call)
+    is_consumed = getattr(program.parent(call), "iter", None) is call or (
+        around is not None and program.qualified(around.func) != "builtins.next"
+    )
+    if not is_consumed:  # apex gave a generator, which runs out.
+        patch.add(Replace(call, Code(f"({template[1:-1]})", (optimizer,))))
+        return
     is_conditional = ast.IfExp | ast.BoolOp | ast.Lambda | Comprehension
     is_movable = not blocks(statement) and not any(
         isinstance(outer, is_conditional) for outer in program.ancestors(call)
     )
-    if is_movable and program.call_around(call):
+    if is_movable and around:
         name = patch.fresh_name(["params", "optimized_params"], call)
         patch.add(
             Insert(statement, Code(f"{name} = {template}", (optimizer,))), Replace(call, name)

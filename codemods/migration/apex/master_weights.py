@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import partial
 
 from codemods.program.conditions import branches
 from codemods.program.origins import INDEX, Item
@@ -56,7 +57,7 @@ def check_master_weights(training: Training) -> None:
             reason = f"these gradients may outlast the step, and {where} apex cleared them itself"
             raise Obstacle(step, reason)
         for node in _weight_edits(plan, training):
-            reason = f"{where} the next step overwrites the weights that this edits"
+            reason = f"{where} apex kept a second copy of the weights that this edits"
             raise Obstacle(node, reason, 'write opt_level="O1" if the edit is meant to last')
 
 
@@ -127,17 +128,21 @@ def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
 def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects, casts = training.calls, training.effects, training.casts
 
-    def is_edit(node: ast.expr) -> bool:
+    def is_edit(node: ast.expr, before_step: bool) -> bool:
         if effects.written_by(node) and _is_in_state_dict(node, training):
             return True  # apex handed out float32 copies.
         if isinstance(node, ast.Call) or not effects.edits_weights(node):
             return False
         tensor = node.value if isinstance(node, ast.Attribute) else node
-        return effects.holds_parameters(tensor) and not _are_masters(tensor, plan, training)
+        # An edit of the masters reaches the model with the next step, and no sooner.
+        is_timely = before_step and _are_masters(tensor, plan, training)
+        return effects.holds_parameters(tensor) and not is_timely
 
+    tests = {early: partial(is_edit, before_step=early) for early in (True, False)}
     for statement in flatten(s for routine in casts.drivers for s in routine.body):
         if casts.is_in_iteration(statement) and not casts.interruption(statement):
-            found = (calls.find(node, is_edit) for node in expressions(statement))
+            test = tests[Grads.STEPPED not in plan.walk.before.get(statement, ())]
+            found = (calls.find(node, test) for node in expressions(statement))
             yield from (node for node in found if node and not training.runs.is_off(statement))
 
 
