@@ -15,6 +15,11 @@ _PLAIN_DECORATORS = frozenset(
 )
 
 
+def is_wrapped(function: Function) -> bool:
+    """Whether a decorator may run code of its own around it, or keep it."""
+    return not _PLAIN_DECORATORS.issuperset(map(last_name, function.decorator_list))
+
+
 class CallSites:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -27,8 +32,7 @@ class CallSites:
         """By Python, by ``nn.Module`` or by a decorator."""
         name = function.name
         is_special = name == "forward" or (name.startswith("__") and name != "__init__")
-        is_plain = _PLAIN_DECORATORS.issuperset(map(last_name, function.decorator_list))
-        return not is_plain or (is_special and self.program.class_of(function) is not None)
+        return is_wrapped(function) or (is_special and self.program.class_of(function) is not None)
 
     def _list_methods(self, name: str) -> list[Function]:
         """Every method of that name in the program."""

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from codemods.program.binding import PARTIAL
+from codemods.program.call_sites import is_wrapped
 from codemods.program.calls import Calls
 from codemods.program.liveness import live_functions
 from codemods.program.scopes import Function
@@ -60,9 +61,7 @@ def _is_in_lambda(node: ast.expr, calls: Calls) -> bool:
 
 def _is_callback(function: Function, live: set[Function], calls: Calls) -> bool:
     program, sites = calls.program, calls.sites
-    if function.decorator_list and sites.is_called_implicitly(function):
-        return not calls.callers(function)
-    if sites.uncalled(function) and calls.escapes(function):
+    if is_wrapped(function) or (sites.uncalled(function) and calls.escapes(function)):
         return True
     if any(_is_in_lambda(call, calls) for call in calls.callers(function)):
         return True
@@ -73,12 +72,12 @@ def _is_callback(function: Function, live: set[Function], calls: Calls) -> bool:
 
 
 def _may_be_called(method: Function, cls: ast.ClassDef, live: set[Function], calls: Calls) -> bool:
-    """For a method that no call is seen to reach. An optimizer's steps are followed elsewhere."""
+    """For a method that no call is seen to reach. torch's passes and steps are followed apart."""
     program = calls.program
     bases = program.library_bases(cls)
-    if method.name in ("__init__", "backward", "forward") or any(
-        map(libraries.is_optimizer, bases)
-    ):
+    is_torch = any(base.startswith("torch.") for base in bases)
+    is_pass = is_torch and method.name in ("backward", "forward")
+    if is_pass or method.name == "__init__" or any(map(libraries.is_optimizer, bases)):
         return False
     kin = (cls, *program.descendants(cls))
     mentions = (program.call_of(node) for own in kin for node in program.references(own))

@@ -214,17 +214,17 @@ class GradientWalk(ProgramWalk[Grads]):
 
     def _computes(self, node: ast.expr) -> bool:
         """Whether it uses a gradient for more than a log, outside an optimizer's own code."""
-        if not self.effects.uses_gradients(node):
+        if not self.effects.uses_gradients(node) or self._is_logged(node):
             return False
-        statement, cls = (
-            self.program.statement(node),
-            self.program.class_of(self.program.routine(node)),
-        )
-        is_logged = (
-            isinstance(statement, ast.Expr) and last_name(statement.value) in libraries.REPORTS
-        )
-        bases = self.program.library_bases(cls) if cls else []
-        return not (is_logged or any(map(libraries.is_optimizer, bases)))
+        cls = self.program.class_of(self.program.routine(node))
+        return not (cls and any(map(libraries.is_optimizer, self.program.library_bases(cls))))
+
+    def _is_logged(self, node: ast.expr) -> bool:
+        """Whether its statement calls a method of a library's logger, and no code of ours."""
+        match self.program.statement(node):
+            case ast.Expr(ast.Call(ast.Attribute(attr=name)) as call):
+                return name in libraries.REPORTS and not self.calls.may_run(call)
+        return False
 
     def _may_add_gradients(self, node: ast.expr, states: States) -> bool:
         find = self.calls.find

@@ -124,6 +124,15 @@ CALLBACKS = {
         "hooks = [A()]\ndef add(to): to.append(B())\nadd(hooks)",
         "for hook in hooks: hook.run()",
     ),
+    "method with a name of torch's": (
+        "class A:\n  def forward(self): pass\nclass B:\n  def forward(self): clip()\n"
+        "hooks = [A()]\ndef add(to): to.append(B())\nadd(hooks)",
+        "for hook in hooks: hook.forward()",
+    ),
+    "decorated and also called": (
+        EVENTS + "def on(f):\n  events.on(f)\n  return f\n@on\ndef handle(): clip()\nhandle()",
+        "events.fire()",
+    ),
     "overridden method": (
         "class A(toolbox.Events):\n  def on_fire(self): clip()\na = A()",
         "a.fire()",

@@ -152,7 +152,5 @@ def _is_in_state_dict(node: ast.expr, training: Training) -> bool:
     entries = (origin.node for origin in calls.origins.of(node) if isinstance(origin, Item))
     made = (call for call in entries if isinstance(call, ast.Call))
     owners = filter(None, (receiver(call) for call in made if last_name(call) == "state_dict"))
-    return any(
-        owner in training.models and "deepcopy" not in map(last_name, calls.sources(owner))
-        for owner in owners
-    )
+    sources = (s for owner in owners if owner in training.models for s in calls.sources(owner))
+    return not all(isinstance(s, ast.Call) and calls.library(s) == "copy.deepcopy" for s in sources)

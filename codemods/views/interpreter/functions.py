@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from codemods.program.call_sites import is_wrapped
 from codemods.program.program import methods
 from codemods.program.syntax import last_name
 from codemods.views import grad_mode, hints
@@ -47,8 +48,8 @@ def enter(run: Run, callee: Closure, arguments: Arguments | None) -> Values:
     result = run.state.variables.pop((frame, RESULT), ())
     if not frame.captured:
         run.state.variables = {k: v for k, v in run.state.variables.items() if k[0] is not frame}
-    if any("cache" in last_name(d) for d in getattr(node, "decorator_list", ())):
-        run.keep(result)
+    if not isinstance(node, ast.Lambda) and is_wrapped(node):
+        run.keep(result)  # The decorator may be a cache.
     if frame.yielded:
         return (Items(rest=frame.yielded, ordered=False),)
     return run.bounded(result) or unknown()
