@@ -162,6 +162,10 @@ class Calls:
         """All code that the expressions may lead to."""
         return closure((code for node in nodes for code in self.may_run(node)), self.callees)
 
+    def nodes_below(self, nodes: Iterable[ast.expr]) -> list[ast.expr]:
+        """The expressions of that code."""
+        return [node for code in self.below(nodes) for node in self.body(code)]
+
     def find(self, node: ast.expr, test: Test) -> ast.expr | None:
         """An expression that passes ``test``: this one, or one in the code that it may lead to."""
         if test(node):

@@ -15,7 +15,7 @@ from codemods.program import names
 from codemods.program.module import Module
 from codemods.program.project import Project
 from codemods.program.scopes import Function, bound_name
-from codemods.program.syntax import Loop, is_load, last_name
+from codemods.program.syntax import Loop, calls_under, is_load, last_name
 
 #: What a statement runs in: a function, or the top level of a file.
 Routine: TypeAlias = Function | ast.Module
@@ -177,6 +177,14 @@ class Program:
             for binding in dict.fromkeys(self.definitions(node)):
                 found[binding].append(node)
         return found
+
+    def looks_up_variables(self, routine: Routine) -> bool:
+        """Whether it may get at a variable by its name as text, as with ``locals()``."""
+        return any(
+            (last_name(call) in ("globals", "locals", "vars") and not call.args)
+            or self.qualified(call.func) in ("builtins.eval", "builtins.exec")
+            for call in calls_under(routine.body)
+        )
 
     # Classes
 

@@ -19,14 +19,13 @@ class Write(NamedTuple):
     owner: ast.expr | ast.ClassDef | ast.Module
     #: The value or the target of an assignment. None if the value is out of sight.
     value: ast.expr | None = None
-    #: The name that is written, if it is given as a string.
+    #: The name that is written, as a string. None if it may be any.
     key: ast.expr | None = None
 
     @property
     def is_named(self) -> bool:
         """Whether the code spells out the name that is written."""
-        is_attribute = isinstance(self.node, ast.Attribute) and self.node.attr != "__dict__"
-        return is_attribute or isinstance(self.key, ast.Constant)
+        return isinstance(self.key, ast.Constant)
 
 
 def to_binding(
@@ -48,7 +47,7 @@ def to_binding(
     is_variable = isinstance(defined, ast.Name)
     possible = (w for w in program.cached(_to_name, name) if w.is_named or is_variable)
     yield from filter(reaches, possible)
-    for star in scope.bindings.get("*", []) if isinstance(defined, ast.Name) else ():
+    for star in scope.bindings.get("*", []) if is_variable else ():
         if position(star) > position(defined) and _may_be_settings(program.qualified(star)):
             yield Write(defined, module.tree)
 
@@ -97,7 +96,7 @@ def _is_overwritten(program: Program, write: Write, name: str) -> bool:
 def _to_name(program: Program, name: str) -> list[Write]:
     """All that may set an attribute or a global of this name, on whatever object."""
     stores = filter(is_store, program.attributes(name))
-    found = [Write(store, store.value, store) for store in stores]
+    found = [Write(store, store.value, store, ast.Constant(name)) for store in stores]
     return found + [write for write in program.cached(by_string) if _may_spell(write.key, name)]
 
 

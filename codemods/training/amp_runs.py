@@ -85,8 +85,8 @@ class AmpRuns:
         for last in filter(self._comes_with_setup, stores):
             if all(self._is_overwritten(store, last) for store in stores if store is not last):
                 return [program.assigned(last)]
-        found: list[ast.expr | None] = [None] * is_open
-        found += [None] * len(self.calls.origins.writes(variable))
+        is_unseen = is_open or bool(self.calls.origins.writes(variable))
+        found: list[ast.expr | None] = [None] if is_unseen else []
         for store in stores:
             function = program.routine(store)
             if not isinstance(store, ast.arg):

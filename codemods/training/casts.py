@@ -330,9 +330,7 @@ class Casts:
     def half_operands_in(self, statement: ast.stmt) -> list[ast.expr]:
         """What an evaluation is handed in float16, and would fail on if it ran in float32."""
         inside = {node for code in self.forwards for node in self.calls.body(code)}
-        below = (
-            n for code in self.calls.below(self.marks[statement]) for n in self.calls.body(code)
-        )
+        below = self.calls.nodes_below(self.marks[statement])
         reached = {*below, *expressions(statement)} - inside
         half = self._from_training()
         return [node for node, use in half.uses() if use in reached and half.needs_autocast(use)]

@@ -157,6 +157,7 @@ class Effects:
         if origin in self._exposed or origin in self._trained:
             return True
         name = last_name(origin) if isinstance(origin, ast.Call) else ""
+        # A variable that `exec` may have set has that call as an origin, and may hold anything.
         return name in (*libraries.PARAMETER_METHODS, "exec", "master_params")
 
     def _list_inside(self, origin: Origin) -> list[Origin]:
@@ -280,9 +281,9 @@ class Effects:
             return False
         if last_name(node) == "data":
             return isinstance(node, ast.Attribute) and last_name(node.value) != "grad"
-        is_variable = isinstance(node, ast.Name | ast.Attribute)
         if isinstance(node, ast.Name) and any(map(self._is_weight_data, self.origins.of(node))):
             return True
+        is_variable = isinstance(node, ast.Name | ast.Attribute)
         return is_variable and self.is_without_grad(node) and self._is_leaf(node)
 
     def _is_weight_data(self, origin: Origin) -> bool:

@@ -51,8 +51,14 @@ def _is_live(function: Function, optimizer: Optimizer, effects: Effects) -> bool
     return function in live_functions(effects.program, effects.calls.above(optimizer.steps))
 
 
-def kept_gradients(effects: Effects) -> Iterator[ast.expr]:
-    """Like ``grads = [p.grad for p in params]`` before the loop, whose later uses look harmless."""
+def kept_gradients(optimizer: Optimizer, effects: Effects) -> Iterator[ast.expr]:
+    """Gradients that are put into a variable, whose later uses look harmless."""
+    yield from _kept_before_loop(effects)
+    yield from _kept_before_backward(optimizer, effects)
+
+
+def _kept_before_loop(effects: Effects) -> Iterator[ast.expr]:
+    """Like ``grads = [p.grad for p in params]``."""
     program = effects.program
     for node in program.attributes("grad"):
         parent = program.parent(node)
@@ -70,8 +76,8 @@ def kept_gradients(effects: Effects) -> Iterator[ast.expr]:
         yield from [node] if is_early and any(map(effects.iterations.contains, uses)) else ()
 
 
-def held_gradients(optimizer: Optimizer, effects: Effects) -> Iterator[ast.expr]:
-    """Like ``grad = p.grad`` before a backward pass, if the variable is used after it."""
+def _kept_before_backward(optimizer: Optimizer, effects: Effects) -> Iterator[ast.expr]:
+    """Like ``grad = p.grad``, if the variable is used after the backward pass."""
     program = effects.program
     for backward in optimizer.backwards:
         place = position(backward.call)

@@ -100,15 +100,18 @@ def _may_change_after(constructor: ast.Call, models: Models) -> bool:
     program = models.program
     makers = (o.node if isinstance(o, Instance) else o for o in models.made)
     builders = {program.routine(node) for node in makers if isinstance(node, ast.Call)}
+
+    def may_follow(node: ast.expr) -> bool:
+        if (routine := program.routine(node)) is program.routine(constructor):
+            return position(node) > position(constructor)
+        return routine not in builders
+
     for node in models.flow.holders:
         while isinstance(parent := program.parent(node), ast.Attribute | ast.Subscript):
             node = parent
-        if last_name(node) in _EDITS or isinstance(program.assigned(node), ast.Call):
-            if (routine := program.routine(node)) is program.routine(constructor):
-                if position(node) > position(constructor) and node not in models:
-                    return True
-            elif routine not in builders and node not in models:
-                return True
+        is_edit = last_name(node) in _EDITS or isinstance(program.assigned(node), ast.Call)
+        if is_edit and node not in models and may_follow(node):
+            return True
     return False
 
 

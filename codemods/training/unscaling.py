@@ -12,7 +12,6 @@ from codemods.training.amp_runs import AmpRuns
 from codemods.training.effects import Effects
 from codemods.training.gradient_state import SCALED, Conflict, GradientWalk, Grads
 from codemods.training.hidden_conflicts import (
-    held_gradients,
     implicit_reads,
     kept_gradients,
     losses_without_gradients,
@@ -52,7 +51,7 @@ class _Planner:
         self.calls, self.program = runs.calls, runs.program
 
     def plan(self) -> Unscaling:
-        for node in (*kept_gradients(self.effects), *held_gradients(self.optimizer, self.effects)):
+        for node in kept_gradients(self.optimizer, self.effects):
             raise Obstacle(node, "these gradients are kept, and used where they may be scaled")
         walk = GradientWalk(self.optimizer, self.effects, self.runs)
         work = callbacks.gradient_work(self.optimizer, self.effects)
@@ -61,8 +60,10 @@ class _Planner:
         plan.steps = [step for step, states in walk.at_step.items() if states & _PENDING]
         if self.optimizer.is_plural:
             plan.conflicts[Conflict.SEVERAL] = self.optimizer.backwards[0].statement
+        # The walk shows when some callbacks run, as it does for `model.apply(clip)`.
+        walked = {*walk.reads, *self.calls.nodes_below(walk.reads)}
         for conflict, node in hidden:
-            if not self._is_met(node, walk):
+            if node not in walked:
                 plan.conflicts.setdefault(conflict, node)
         for node in islice(implicit_reads(self.optimizer, self.effects), 1):
             plan.conflicts.setdefault(Conflict.READ, node)
@@ -76,11 +77,6 @@ class _Planner:
             else:
                 plan.conflicts[Conflict.READ] = read
         return plan
-
-    def _is_met(self, use: ast.expr, walk: GradientWalk) -> bool:
-        """Whether the walk shows when it runs, as it does for ``model.apply(clip)``."""
-        below = self.calls.below(walk.reads)
-        return use in walk.reads or any(use in self.calls.body(code) for code in below)
 
     def _conflicts(self, walk: GradientWalk) -> dict[Conflict, ast.AST]:
         conflicts = dict(walk.conflicts)

@@ -37,8 +37,6 @@ from model import clip, net
 toy.report(net)
 """
 
-# Each has a default, OLD, that is replaced by NEW. The fields are the code above the loop, the
-# expression that reads the value, and the code that starts the loop.
 FIT = "\ndef fit():"
 METHOD = """
 class Trainer:
@@ -46,6 +44,8 @@ class Trainer:
     self.value = OLD
     {}
   def fit(self):"""
+# Each has a default, OLD, that is replaced by NEW. The fields are the code above the loop, the
+# expression that reads the value, and the code that starts the loop.
 WRITES = {
     "module": ("import config\nconfig.value = NEW" + FIT, "config.value", "fit()"),
     "module read inside": ("import config\nconfig.value = NEW" + FIT, "config.get()", "fit()"),

@@ -208,13 +208,9 @@ def _is_read(module: Module, binding: ast.AST) -> bool:
 def _is_looked_up(program: Program, binding: ast.AST) -> bool:
     """By its name as text: in ``locals()``, or in a shell command of a notebook."""
     module, name = program.module(binding), bound_name(binding) or ""
-    calls = calls_under(program.routine(binding).body)
-    return any(
-        name in (module.source.command(call.lineno) or "")
-        or (last_name(call) in ("globals", "locals", "vars") and not call.args)
-        or program.qualified(call.func) in ("builtins.eval", "builtins.exec")
-        for call in calls
-    )
+    routine = program.routine(binding)
+    commands = (module.source.command(call.lineno) or "" for call in calls_under(routine.body))
+    return any(name in command for command in commands) or program.looks_up_variables(routine)
 
 
 def _can_go(program: Program, binding: ast.AST) -> bool:

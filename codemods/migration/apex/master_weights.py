@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from functools import partial
 
 from codemods.program.conditions import branches
 from codemods.program.origins import INDEX, Item
@@ -80,14 +79,13 @@ def _unevenly_cleared(plan: Unscaling, training: Training) -> Iterator[ast.Call]
 
 def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects = training.calls, training.effects
-    for node in (node for code in calls.below(plan.optimizer.steps) for node in calls.body(code)):
+    for node in calls.nodes_below(plan.optimizer.steps):
         given = _worked_on(node) if effects.uses_gradients(node) else None
         if given and effects.holds_parameters(given) and not _are_masters(given, plan, training):
             yield node
     for read in [*plan.walk.reads, *plan.callbacks, *implicit_reads(plan.optimizer, effects)]:
-        below = (node for code in calls.below([read]) for node in calls.body(code))
         is_over = read in plan.walk.reads and plan.walk.is_after_training(read)
-        for node in (read, *below):
+        for node in (read, *calls.nodes_below([read])):
             is_unknown = not is_over and effects.is_given_parameters(node)
             if not (is_unknown or effects.uses_gradients(node)):
                 continue
@@ -97,7 +95,7 @@ def _uses_of_model_gradients(plan: Unscaling, training: Training) -> Iterator[as
 
 
 def _worked_on(node: ast.expr) -> ast.expr | None:
-    """The ``p`` of ``p.grad``, or the parameters of a clip."""
+    """The ``p`` of ``p.grad`` or ``p.data``, or the parameters of a clip."""
     if isinstance(node, ast.Call):
         return next(iter(arguments(node)), None)
     return node.value if isinstance(node, ast.Attribute) else None
@@ -128,20 +126,21 @@ def _are_masters(node: ast.expr, plan: Unscaling, training: Training) -> bool:
 def _weight_edits(plan: Unscaling, training: Training) -> Iterator[ast.expr]:
     calls, effects, casts = training.calls, training.effects, training.casts
 
-    def is_edit(node: ast.expr, before_step: bool) -> bool:
+    def is_edit(node: ast.expr) -> bool:
         if effects.written_by(node) and _is_in_state_dict(node, training):
             return True  # apex handed out float32 copies.
         if isinstance(node, ast.Call) or not effects.edits_weights(node):
             return False
-        tensor = node.value if isinstance(node, ast.Attribute) else node
-        # An edit of the masters reaches the model with the next step, and no sooner.
-        is_timely = before_step and _are_masters(tensor, plan, training)
-        return effects.holds_parameters(tensor) and not is_timely
+        return effects.holds_parameters(_worked_on(node) or node)
 
-    tests = {early: partial(is_edit, before_step=early) for early in (True, False)}
+    def is_edit_of_model(node: ast.expr) -> bool:
+        return is_edit(node) and not _are_masters(_worked_on(node) or node, plan, training)
+
     for statement in flatten(s for routine in casts.drivers for s in routine.body):
         if casts.is_in_iteration(statement) and not casts.interruption(statement):
-            test = tests[Grads.STEPPED not in plan.walk.before.get(statement, ())]
+            # An edit of the masters reaches the model with the next step, and no sooner.
+            is_late = Grads.STEPPED in plan.walk.before.get(statement, ())
+            test = is_edit if is_late else is_edit_of_model
             found = (calls.find(node, test) for node in expressions(statement))
             yield from (node for node in found if node and not training.runs.is_off(statement))
 

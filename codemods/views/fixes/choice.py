@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from codemods.edits import Edit
 from codemods.findings import Fix
-from codemods.program.syntax import last_name
 from codemods.views.analysis import Analysis
 from codemods.views.data import Cut, Evidence, Origin, Write
 from codemods.views.fixes import placement
 from codemods.views.fixes.rebind import Rebind
 from codemods.views.fixes.reslice import Reslice
 
-_BY_NAME = ("eval", "exec", "locals", "vars")
 _LEAF = "if the write is not meant to be trained through, cut and write under `torch.no_grad()`"
 _NO_GRAD = (
     "take the view with gradients on if the write is to be tracked, "
@@ -106,14 +104,9 @@ class Remedies:
 
     def _may_be_watched(self, node: ast.expr) -> bool:
         """Whether a forward hook may hold the base, or code may get at a variable by its name."""
-        program, module = self.program, self.program.module(node)
-        uses = (use for name in _BY_NAME for use in module.named(name) if isinstance(use, ast.Name))
-        calls = filter(None, map(module.call_of, uses))
-        return bool(module.named("register_forward_hook")) or any(
-            program.routine(call) is program.routine(node)
-            and not (last_name(call) == "vars" and call.args)
-            for call in calls
-        )
+        program = self.program
+        has_hook = bool(program.module(node).named("register_forward_hook"))
+        return has_hook or program.looks_up_variables(program.routine(node))
 
     def _inherited(self, writes: list[Write]) -> Remedy | None:
         """The fix of an earlier write, if it leaves this one with no piece to write to."""
