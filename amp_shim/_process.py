@@ -1,6 +1,6 @@
 """Every change that amp makes to PyTorch or the interpreter, and how to undo it.
 
-A change has a name such as ``"casts/kernels/cuda"``. Undoing a name undoes those below it too.
+A change has a name such as ``"casts/operators"``. Undoing a name undoes those below it too.
 """
 
 import contextlib

@@ -144,6 +144,12 @@ def keep_compilable(original: Callable[..., Any]) -> None:
         torch.compiler.allow_in_graph(original)
 
 
+def keep_methods_compilable() -> None:
+    """The compiler lists ``Tensor``'s methods once, and would miss those wrapped by then."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.trace_rules.get_tensor_method()
+
+
 def is_tracing() -> bool:
     """Whether ops are being recorded or transformed, so that they must not share memory."""
     return (

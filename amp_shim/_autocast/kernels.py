@@ -2,27 +2,27 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from amp_shim import _torch
-from amp_shim._autocast import table, weights
+from amp_shim._autocast import weights
 from amp_shim._autocast.table import Cast
 from amp_shim._policy import LOW_PRECISION
 from amp_shim._process import Change
 
 
-def install(device_type: str, change: Change) -> None:
+def install(device_type: str, ops: Mapping[str, Cast], change: Change) -> None:
     if (key := _torch.AUTOCAST_KEYS.get(device_type)) is None:
         return
     library = torch.library.Library("aten", "IMPL")
     change.callback(_torch.destroy_library, library)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        for name, cast in {**table.OPS, **table.DEVICE_OPS.get(device_type, {})}.items():
+        for name, cast in ops.items():
             for op in _torch.overloads(name):
                 if cast is Cast.NONE:
                     library.impl(op, torch.library.fallthrough_kernel, key)

@@ -24,6 +24,7 @@ def install(change: Change) -> None:
             change.callback(_torch.script_as(wrapped, original))
         change.replace(owner, name, wrapped)
 
+    _torch.keep_methods_compilable()
     for name in table.PROMOTED_FUNCTIONS:
         change.callback(_torch.keep_compilable, getattr(torch, name))
         wrap(torch, name, _promoting_function)

@@ -76,15 +76,20 @@ OPS = {
     **{f"{name}_": Cast.TARGET for name in _WRITES.split()},
 }
 
+_RECURRENT = "lstm gru rnn_tanh rnn_relu"
+
 #: What one device type needs besides.
 DEVICE_OPS = {
     "cpu": {
         # On CUDA, autocast casts these into the flat buffer that cuDNN needs.
-        **_each(Cast.HALF, "lstm gru rnn_tanh rnn_relu"),
+        **_each(Cast.HALF, _RECURRENT),
         # They promote by themselves. CPU autocast refuses the other half-precision type.
         **_each(Cast.NONE, "cat stack"),
     },
 }
+
+#: And in bfloat16. Autocast gives cuDNN float16 all the same, and there is no loss scale then.
+BFLOAT16_OPS = {"cuda": _each(Cast.WIDEST, _RECURRENT)}
 
 #: Arithmetic of a half-precision tensor with a float32 one, which apex did in float32. PyTorch
 #: does not if the float32 tensor has no dimensions, or if the operator is augmented (``+=``).

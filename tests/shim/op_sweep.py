@@ -30,7 +30,9 @@ EXPECTED = {
     *"half to chalf".split(),
 }
 # They hand a product, which apex cast too, to a decomposition that takes no float16.
-RAISED_UNDER_APEX = {"pca_lowrank", "svd_lowrank"}
+RAISED_UNDER_APEX = {"pca_lowrank", "svd_lowrank", "linalg.pinv.singular"}
+# Parts of their results are memory that nothing has written to.
+UNINITIALIZED = ("empty", "_efficient_attention_forward")
 
 
 class HalfWatch(TorchDispatchMode):
@@ -67,7 +69,7 @@ def fault(op, sample, dtype):
     if after.seen and not before.seen:
         return "runs in float16"
     # The watch does not see inside an op that has a kernel of its own.
-    if "empty" not in op.name:
+    if not any(word in op.name for word in UNINITIALIZED):
         try:
             torch.testing.assert_close(cast, plain, rtol=1e-5, atol=1e-6, equal_nan=True)
         except AssertionError:
@@ -91,7 +93,7 @@ def main(device="cpu"):
     _library = without_cpu_only_rules()
     faults = {}
     for op, dtype in itertools.product(op_db, (torch.float32, torch.float16)):
-        if dtype not in op.supported_dtypes(device) or op.name in RAISED_UNDER_APEX:
+        if dtype not in op.supported_dtypes(device) or op.full_name in RAISED_UNDER_APEX:
             continue
         amp.initialize(torch.nn.Linear(1, 1, device=device), verbosity=0)
         samples = []

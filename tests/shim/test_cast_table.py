@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 import amp_shim as amp
 from amp_shim._autocast import table
+from tests.devices import CUDA
 from tests.shim import apex_lists
-from tests.shim.conftest import needs_gpu
 
 HALF, FLOAT = torch.float16, torch.float32
 
@@ -38,7 +38,7 @@ class Tensors:
         return torch.ones(shape, dtype=torch.long, device=self.device)
 
 
-@pytest.fixture(params=["cpu", "fake", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", "fake", CUDA])
 def t(request, monkeypatch):
     """Makes tensors, with the casts on."""
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)

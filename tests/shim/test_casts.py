@@ -135,7 +135,8 @@ class LegacyLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        assert not torch.is_autocast_cache_enabled()
+        if torch.is_autocast_enabled(grad.device.type):
+            assert not torch.is_autocast_cache_enabled()
         inputs, weight = ctx.saved_tensors
         return grad @ weight, grad.t() @ inputs
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.shim.conftest import needs_gpu
+from tests.devices import CUDA
 from tests.shim.training import assert_equal
 from tests.shim.two_ranks import BAD_STEP, CASES, LEVELS, PASSES, STEPS, data, seeded_model
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(scope="module", params=["cpu", CUDA])
 def ranks(request, tmp_path_factory):
     """Each rank's results and output. One pair of processes runs every case, to save imports."""
     folder = tmp_path_factory.mktemp("ranks")

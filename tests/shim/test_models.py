@@ -11,7 +11,7 @@ from collections import UserDict, defaultdict
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import amp_shim as amp
 from tests.shim.training import (
@@ -65,7 +65,7 @@ def test_mappings_keep_their_type_and_the_callers_is_untouched(kind):
 def test_packed_sequences_and_containers_without_floats():
     model, cache = amp.initialize(Spy(), opt_level="O2"), [torch.arange(2), range(3), b"bytes"]
     assert model(cache) is cache
-    assert model(pack_sequence([grid(2, 3)])).data.dtype == torch.float32
+    assert model(pack_padded_sequence(grid(2, 3), [2, 2, 1])).data.dtype == torch.float32
     assert model.seen.data.dtype == torch.float16
 
 

@@ -94,6 +94,19 @@ def test_packed_sequences(kind, lengths):
     torch.testing.assert_close(model(packed)[0].data, expected.half(), rtol=0, atol=5e-3)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_keep_small_gradients_in_bfloat16(kind):
+    model, x = kind(4, 4), torch.randn(3, 2, 4)
+
+    def gradient():
+        return torch.autograd.grad(1e-10 * model(x)[0].float().sum(), model.weight_ih_l0)[0]
+
+    expected = gradient()
+    amp.initialize(model, dtype=torch.bfloat16, verbosity=0)
+    assert (gradient() - expected).norm() < 0.05 * expected.norm()
+    assert model(x.bfloat16())[0].dtype != torch.float16
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_wrapped_functions_can_still_be_scripted_traced_compiled_and_pickled():
     def function(a, b):
@@ -109,6 +122,17 @@ def test_wrapped_functions_can_still_be_scripted_traced_compiled_and_pickled():
     assert pickle.loads(pickle.dumps(torch.add)) is torch.add
     amp.reset()
     assert_equal([compiled(x, x)], [expected])
+
+
+def test_operators_compile_whole_under_a_default_device(device):
+    def function(a, b):
+        return (a * b + a).div(2).cpu()
+
+    Run("O1")
+    x = batch(0)
+    with torch.device(device):
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        assert_equal([compiled(x, x)], [function(x, x)])
 
 
 @pytest.mark.parametrize(
