@@ -15,7 +15,7 @@ from codemods.migration.native.spelling import Spelling
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.project import Project
-from codemods.training import plain_loops, special_operations
+from codemods.training import bfloat16, plain_loops, special_operations
 from codemods.training.analysis import Training
 from codemods.training.obstacle import Obstacle, within_budget
 
@@ -52,6 +52,8 @@ def _add(program: Program, calls: Sequence[ast.Call], options: Options) -> Patch
     is_scaled = options.dtype == "float16"  # bfloat16 has the range of float32.
     if is_scaled and spelling.is_old and spelling.device != "cuda":
         raise Obstacle(calls[0], "before torch 2.3, GradScaler only works on CUDA")
+    if options.dtype == "bfloat16" and spelling.device == "cuda":
+        bfloat16.check_on_cuda(program)
     training = Training(program, *plain_loops.describe(program, calls, is_scaled), {})
     if is_scaled:
         plain_loops.check_scaling(training)

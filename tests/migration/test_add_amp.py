@@ -3,7 +3,9 @@
 import textwrap
 
 import pytest
+import torch
 
+from tests.devices import CUDA
 from tests.migration import training
 
 SCRIPT = """\
@@ -93,11 +95,13 @@ def assert_added(root, before, dtype, tolerance):
         assert report["weights"][name] == pytest.approx(values, abs=tolerance)
 
 
+@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("name", ADDED)
 def test_float16_trains_as_float32(tmp_path, name):
     assert_added(tmp_path, files(**ADDED[name]), "float16", 2e-3)
 
 
+@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("name", ["plain", "clip", "numpy", *NEED_BFLOAT16])
 def test_bfloat16_trains_as_float32(tmp_path, name):
     assert_added(tmp_path, files(**(ADDED | NEED_BFLOAT16)[name]), "bfloat16", 1e-2)
@@ -109,6 +113,51 @@ def test_gradients_that_would_stay_scaled_stop_it(tmp_path, name):
     fixed = training.migrate(tmp_path, before, add_amp=True)
     assert fixed.files == before
     training.assert_notes(fixed, {"ADD001": "was not added.*--dtype bfloat16"})
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "net = nn.DataParallel(net)",
+        "from torch.nn.parallel import DataParallel as Wrapper\nnet = Wrapper(net)",
+        "from torch.nn import *\nnet = DataParallel(net)",
+        "class Wrapper(torch.nn.DataParallel):\n    pass\nnet = Wrapper(net)",
+        "def run(x):\n    return nn.parallel.data_parallel(net, x)",
+        "from mmcv.parallel import MMDataParallel\nnet = MMDataParallel(net)",
+        "rnn = nn.LSTM(4, 4)",
+        "from torch.nn import GRU as Layer\nrnn = Layer(4, 4)",
+        "class Dropped(nn.modules.rnn.RNN):\n    pass",
+        "def make(kind):\n    return getattr(nn, kind.upper())(4, 4)",
+    ],
+)
+def test_what_a_gpu_would_run_in_float16_stops_bfloat16(tmp_path, setup):
+    before, options = files(setup), {"add_amp": True, "device_type": "cuda"}
+    fixed = training.migrate(tmp_path, before, dtype="bfloat16", **options)
+    assert fixed.files == before
+    training.assert_notes(fixed, {"ADD001": "in float16 with no loss scale"})
+    assert "GradScaler" in training.migrate(tmp_path, before, **options).files["train.py"]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "net = nn.parallel.DistributedDataParallel(net)",
+        "cell = nn.LSTMCell(4, 4)",
+        "class RNN(nn.Module):\n    pass\nrnn = RNN()",
+        "layer = getattr(nn, 'GELU')()",
+    ],
+)
+def test_what_keeps_bfloat16_on_a_gpu_is_given_it(tmp_path, setup):
+    before = files(setup)
+    fixed = training.migrate(tmp_path, before, add_amp=True, dtype="bfloat16", device_type="cuda")
+    assert "torch.bfloat16" in fixed.files["train.py"]
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_data_parallel_drops_the_dtype_of_autocast(device):
+    model = torch.nn.DataParallel(torch.nn.Linear(2, 2, device=device), device_ids=[0, 0])
+    with torch.autocast(device, torch.bfloat16):
+        assert model(torch.ones(2, 2, device=device)).dtype == torch.float16
 
 
 def test_a_step_that_cannot_be_found_stops_it(tmp_path):

@@ -1,6 +1,7 @@
 """Whatever a training program is made of, its migration trains as it does on the shim.
 
-`python -m tests.migration.test_generated FIRST LAST` tries other seeds, and counts the outcomes.
+`python -m tests.migration.test_generated FIRST LAST [DEVICE]` tries other seeds, and counts the
+outcomes.
 """
 
 import sys
@@ -10,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.migration import programs, training
 
@@ -34,6 +36,7 @@ def compare(seed, root):
     return "eager" if "EagerGradScaler" in "".join(fixed.values()) else "native"
 
 
+@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_trains_as_on_the_shim(seed, tmp_path):
     compare(seed, tmp_path)
@@ -47,6 +50,8 @@ def test_the_seeds_reach_every_form(tmp_path):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) > 3:
+        torch.set_default_device(sys.argv[3])
     outcomes = Counter()
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         with tempfile.TemporaryDirectory() as folder:

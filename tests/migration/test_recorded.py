@@ -26,7 +26,8 @@ def assert_as_recorded(root, files, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_migrated(case, tmp_path):
+def test_migrated(case, device, tmp_path):
+    case = training.on_device(case, device)
     fixed = training.migrate(tmp_path, case.before)
 
     if case.extra["outcome"] == "untouched":
@@ -42,7 +43,8 @@ def test_migrated(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.values[0].extra["outcome"] == "native"])
-def test_on_the_shim_first_and_native_later(case, tmp_path):
+def test_on_the_shim_first_and_native_later(case, device, tmp_path):
+    case = training.on_device(case, device)
     shimmed = training.migrate(tmp_path, case.before, to="shim").files
     assert training.outcome(shimmed) == "shim"
     assert_as_recorded(tmp_path, shimmed, case)

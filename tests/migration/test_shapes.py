@@ -12,7 +12,8 @@ CASES = harness.load(*(FOLDER / f"{name}.toml" for name in ("shapes", "precision
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_shape(case, tmp_path):
+def test_shape(case, device, tmp_path):
+    case = training.on_device(case, device)
     reference = training.migrate(tmp_path, case.before, to="shim")
     fixed = training.migrate(tmp_path, case.before)
 

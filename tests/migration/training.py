@@ -4,6 +4,9 @@ import ast
 import json
 import math
 import re
+from dataclasses import replace
+
+import torch
 
 import amp_shim
 from tests import harness
@@ -14,7 +17,18 @@ TOLERANCES = {"dtypes": (0, 0), "weights": (2e-3, 0), "logged": (1e-3, 1e-2)}
 
 
 def migrate(root, files, **options):
-    return harness.fix(root, files, **{"device_type": "cpu", **options})
+    """For the device that new tensors are made on."""
+    return harness.fix(root, files, **{"device_type": torch.empty(0).device.type, **options})
+
+
+def on_device(case, device):
+    """The case with ``device`` wherever it names the CPU."""
+
+    def moved(text):
+        return text.replace('"cpu"', f'"{device}"')
+
+    files = {name: moved(text) for name, text in case.files.items()}
+    return replace(case, files=files, lines=case.lines and list(map(moved, case.lines)))
 
 
 def messages(fixed, code):
