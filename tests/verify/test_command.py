@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from codemods.cli import main
+from tests.devices import CUDA
 from tests.verify.scripts import APEX, FP32, NATIVE, edited
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verify needs Linux")
@@ -63,6 +64,22 @@ def test_two_ranks_through_a_shell_script(project):
     assert steps[0]["gradient_norm"] == steps[3]["gradient_norm"]
     assert (project / "train.py").read_text() == script
     assert (project / "last.pt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_dropout_masks_do_not_depend_on_the_dtype(project, device):
+    script = edited(
+        APEX,
+        ('"O1"', '"O2"'),
+        ("\nmodel = ", f"\ntorch.set_default_device({device!r})\nmodel = "),
+    )
+    (project / "train.py").write_text(script)
+
+    done = verify("--steps", "8", "--format", "json", "--", "python", "train.py")
+
+    assert done.exit_code == 0, done.output
+    before, after = (json.loads(done.stdout)["runs"][run]["steps"] for run in ("before", "after"))
+    assert after[0]["losses"] == pytest.approx(before[0]["losses"], rel=2e-3)
 
 
 def test_the_migrations_options_add_mixed_precision(project):

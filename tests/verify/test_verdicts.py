@@ -43,6 +43,36 @@ def test_a_right_migration_is_the_same_and_an_endless_run_stops():
         assert first["dtypes"] == {"Sequential.0": ["float16"], "Sequential.4": ["float16"]}
 
 
+def test_kernels_are_deterministic_whatever_the_script_chose():
+    setup = (
+        "torch.backends.cudnn.benchmark = True\n"
+        "torch.use_deterministic_algorithms(False)\n"
+        "def check(*_):\n"
+        "    assert torch.are_deterministic_algorithms_enabled()\n"
+        "    assert not torch.backends.cudnn.benchmark\n"
+        "    assert not torch.utils.deterministic.fill_uninitialized_memory\n"
+        "model.register_forward_hook(check)\n"
+        "optimizer = "
+    )
+    both = [("\noptimizer = ", f"\n{setup}")]
+    assert verify(APEX, NATIVE, both, steps=2).verdict == "same"
+
+
+@pytest.mark.parametrize("tool", ["script", "symbolic_trace"])
+def test_a_model_with_dropout_can_be_scripted_and_traced(tool):
+    setup = (
+        "from torch.fx import symbolic_trace\n"
+        "from torch.jit import script\n"
+        "def drop(x):\n"
+        "    return nn.functional.dropout(x, 1.0)\n"
+        f"assert not {tool}(drop)(torch.ones(2)).any()\n"
+        f"{tool}(model)\n"
+        "optimizer = "
+    )
+    both = [("\noptimizer = ", f"\n{setup}")]
+    assert verify(APEX, NATIVE, both, steps=2).verdict == "same"
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_o2_becoming_autocast_is_rounding(seed):
     assert verify(edited(APEX, O2), NATIVE, [ADAM], steps=20, seed=seed).verdict == "same"
