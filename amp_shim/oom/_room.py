@@ -33,8 +33,10 @@ def on_gpu(failure: Failure) -> Room | None:
     fragmented = failure.size("{} is reserved by PyTorch but unallocated") or 0
     total = failure.size("total capacity of {}") or 0
     elsewhere = max(0, total - allocated - fragmented - free)
-    if (allowed := failure.size("{} allowed")) is not None:
-        free = min(free, max(0, allowed - allocated - fragmented))
+    allowed = failure.size("{} allowed")
+    if allowed is not None and (left := allowed - allocated - fragmented) < free:
+        # The process's own limit ran out, so it would not help if others took less.
+        free, elsewhere = max(0, left), 0
     return Room(allocated + free, fragmented, elsewhere)
 
 

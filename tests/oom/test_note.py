@@ -39,7 +39,8 @@ def test_reads_a_cuda_message():
 
 def test_a_memory_fraction_caps_the_room():
     message = CUDA_MESSAGE.replace("0 bytes is free.", "4.00 GiB is free. 11.00 GiB allowed;")
-    assert _room.on_gpu(_failure.recognise(RuntimeError(message))).capacity == 8 * GIB
+    room = _room.on_gpu(_failure.recognise(RuntimeError(message)))
+    assert room == _room.Room(8 * GIB, fragmented=3 * GIB, elsewhere=0)
 
 
 def test_remedies_for_a_gpu():
