@@ -15,8 +15,8 @@ process, on one thread, after a warm-up, with a scale low enough that no step is
   too, where they cost nothing, since each would stall a GPU.
 
 The native loop is O1's equivalent in every case, so the O2 rows compare two recipes and not only
-their overhead. Most CPUs multiply float16 matrices slowly, which makes the shim's share of a step
-smaller than on a GPU; the tiny model, which is nearly all overhead, bounds it from the other side.
+their overhead. The shim's work is in Python, so it shows where a step waits for Python: in the tiny
+model, and on a fast GPU in the transformer too. The large model runs only on CUDA.
 
 The exit status is 1 if the transformer at O1 misses 1.05x time, 1.02x memory or one sync a step.
 """
@@ -45,8 +45,16 @@ Problem = tuple[nn.Module, Tensor, Tensor]
 
 
 def transformer(device: str) -> Problem:
-    # Sized for each device to take some tens of milliseconds a pass.
-    width, depth, rows, length = (512, 6, 32, 128) if device == "cuda" else (64, 2, 8, 32)
+    """Some tens of milliseconds a step. A fast GPU spends most of them waiting for Python."""
+    return _encoder(512, 6, 32, 128) if device == "cuda" else _encoder(64, 2, 8, 32)
+
+
+def large(device: str) -> Problem:
+    """Enough work to keep a GPU busy."""
+    return _encoder(1024, 12, 32, 512)
+
+
+def _encoder(width: int, depth: int, rows: int, length: int) -> Problem:
     vocabulary = 4 * width
     blocks = [
         nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
@@ -245,7 +253,8 @@ def main() -> int:
     print("| Model | Level | Passes a step | Time (quartiles) | Peak memory | Syncs |")
     print("|---|---|---|---|---|---|")
     holds = True
-    for build, level, passes in itertools.product((transformer, tiny), ("O1", "O2"), (1, 4)):
+    models = (large, transformer, tiny) if options.device == "cuda" else (transformer, tiny)
+    for build, level, passes in itertools.product(models, ("O1", "O2"), (1, 4)):
         cost = measure(build, options.device, level, passes, options.rounds)
         low, median, high = cost.time_quartiles
         print(
