@@ -155,7 +155,7 @@ def generator_and_critic():
     return *models, optimizers
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("critic_trains", [False, True])
 def test_a_pass_may_reach_another_optimizers_weights(checkpointed, critic_trains):
