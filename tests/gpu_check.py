@@ -64,14 +64,15 @@ class Outcomes:
 
 
 def overhead(device, level):
-    """The ratios are for the reader. They depend on the host, so only an error fails the check."""
+    """Only O1 has targets. The time depends on the host, so it is shown and not judged."""
     name = f"{level} against a native loop"
     try:
         cost = shim_cost.measure(shim_cost.transformer, device, level, passes=1, rounds=ROUNDS)
     except Exception as error:  # The table is wanted most when something is broken.
         return name, f"{type(error).__name__}: {' '.join(str(error).split())[:80]}", False
-    result = f"time {cost.time:.2f}x, memory {cost.memory:.2f}x, syncs a step {cost.syncs}"
-    return name, result, True
+    result = f"memory {cost.memory:.2f}x, syncs a step {cost.syncs}"
+    fits = cost.memory <= shim_cost.MAX_MEMORY and cost.syncs <= shim_cost.MAX_SYNCS
+    return name, f"{result}; time {cost.time:.2f}x, not judged", fits or level != "O1"
 
 
 def report(device, rows, failures):

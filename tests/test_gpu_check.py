@@ -1,7 +1,9 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 
+from benchmarks import shim_cost
 from tests import gpu_check
 
 
@@ -32,3 +34,14 @@ def test_only_a_suite_that_ran_on_the_device_and_passed_is_ok():
         "",
         "- `shim/c`",
     ]
+
+
+@pytest.mark.parametrize(
+    ("memory", "syncs", "ok"), [(1.01, 1, True), (1.03, 1, False), (1.01, 2, False)]
+)
+def test_o1_fails_on_memory_and_on_syncs(monkeypatch, memory, syncs, ok):
+    cost = shim_cost.Cost([1.1, 1.2, 1.3], memory, syncs, native_syncs=1)
+    monkeypatch.setattr(shim_cost, "measure", lambda *args, **kwargs: cost)
+    _, result, passed = gpu_check.overhead("cuda", "O1")
+    assert passed is ok
+    assert "time 1.20x, not judged" in result

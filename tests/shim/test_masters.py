@@ -155,7 +155,8 @@ def generator_and_critic():
     return *models, optimizers
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+# The checkpointing of torch 2.4 warns about its own code.
+@pytest.mark.filterwarnings("error", "ignore:`torch.cpu.amp.autocast:FutureWarning")
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("critic_trains", [False, True])
 def test_a_pass_may_reach_another_optimizers_weights(checkpointed, critic_trains):
