@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import importlib
 import os
-import random
 import sys
 import types
 import weakref
@@ -14,24 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
-from torch.utils import deterministic
 
 import amp_shim
 from amp_shim import _torch, amp
-from amp_shim._policy import LOW_PRECISION
 from amp_shim.fp16_utils import FP16_Optimizer
+from amp_shim.recording import repeatability
 from amp_shim.recording.recorder import Recorder
 
 _MARK = "_amp_shim_recorded"
 
 
 def install(settings: dict[str, Any]) -> None:
-    _seed(settings["seed"] + int(os.environ.get("RANK") or 0))
-    _choose_deterministic_kernels()
+    repeatability.seed_generators(settings["seed"] + int(os.environ.get("RANK") or 0))
+    repeatability.choose_deterministic_kernels()
     dropout = functional.dropout
-    _wrap(functional, "dropout", _draw_in_float32)
+    _wrap(functional, "dropout", repeatability.dropout_in_float32)
     _torch.script_as(functional.dropout, dropout)
     recorder = Recorder(settings)
     _wrap(torch.autograd, "backward", recorder.backward)
@@ -49,42 +45,6 @@ def install(settings: dict[str, Any]) -> None:
     amp_shim.scale_loss, amp_shim.initialize = amp.scale_loss, amp.initialize
     _wrap(torch.serialization, "save", _announce_write)
     torch.save = torch.serialization.save
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    with contextlib.suppress(ImportError):
-        importlib.import_module("numpy.random").seed(seed)
-
-
-def _choose_deterministic_kernels() -> None:
-    """A GPU's fastest kernels round differently in each run, and training amplifies that."""
-
-    def choose(module: object, args: object) -> None:
-        torch.backends.cudnn.benchmark = False
-        if not torch.are_deterministic_algorithms_enabled():
-            torch.set_deterministic_debug_mode("warn")
-
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    # Otherwise that mode puts NaN in `torch.empty`, and a script that runs would stop running.
-    deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    # At each module call, since a script makes its own choice after it has imported torch.
-    register_module_forward_pre_hook(choose)
-
-
-def _draw_in_float32(
-    dropout: Callable[..., Tensor],
-    input: Tensor,
-    p: float = 0.5,
-    training: bool = True,
-    inplace: bool = False,
-) -> Tensor:
-    """CUDA's fused dropout draws another mask for each dtype, and O2 and autocast differ in it."""
-    is_fused = isinstance(input, Tensor) and input.is_cuda and training and not inplace
-    if is_fused and input.dtype in LOW_PRECISION:
-        return dropout(input.float(), p).to(input.dtype)
-    return dropout(input, p, training, inplace)
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -25,7 +25,7 @@ def check_on_cuda(program: Program) -> None:
 
 
 def _check_replicas(program: Program) -> None:
-    for module in (*program.mentioning("Parallel"), *program.mentioning("parallel")):
+    for module in dict.fromkeys([*program.mentioning("Parallel"), *program.mentioning("parallel")]):
         for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
             if _REPLICATING.fullmatch(name := program.qualified(node).rpartition(".")[2]):
                 raise Obstacle(
