@@ -14,7 +14,7 @@ from codemods.files import storage
 from codemods.files.notebook import Notebook, Script, file_of
 from codemods.files.source import Cell, Source
 from codemods.findings import FALLBACK, MIGRATION, FileError, Finding, Message, Place, render
-from codemods.migration.apex.parts.plan import does_without_apex
+from codemods.migration.parts.plan import does_without_apex
 from codemods.program.imports import files_importing
 from codemods.program.project import Project
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from codemods.findings import Finding, Fix, Options
-from codemods.migration.apex.go_native import go_native
-from codemods.migration.apex.groups import Group, find_groups
-from codemods.migration.apex.to_shim import swap_imports
-from codemods.migration.apex.uses import AmpFile
+from codemods.migration.amp.go_native import go_native
+from codemods.migration.imports.groups import Group, find_groups
+from codemods.migration.imports.to_shim import swap_imports
+from codemods.migration.imports.uses import AmpFile
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.project import Project

@@ -34,7 +34,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from codemods.findings import Finding, Options, Place
-from codemods.migration.apex import groups
+from codemods.migration.imports import groups
 from codemods.migration.plan import plan
 from codemods.program.module import Module
 from codemods.program.names import import_path, qualified, within

@@ -17,10 +17,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
-from codemods.migration.apex.parts import catalogue
-from codemods.migration.apex.parts.groups import groups
-from codemods.migration.apex.parts.plan import is_settled, plan
-from codemods.migration.apex.parts.uses import is_amp
+from codemods.migration.parts import catalogue
+from codemods.migration.parts.groups import groups
+from codemods.migration.parts.plan import is_settled, plan
+from codemods.migration.parts.uses import is_amp
 from codemods.program.module import Module
 from codemods.program.program import Program
 

@@ -50,11 +50,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import FALLBACK, Finding, Fix, Options
-from codemods.migration.apex.parts import catalogue
-from codemods.migration.apex.parts.groups import groups
-from codemods.migration.apex.parts.plan import Plan, is_settled, plan, program_for
-from codemods.migration.apex.parts.swaps import carry_out
-from codemods.migration.apex.parts.uses import apex_imports
+from codemods.migration.parts import catalogue
+from codemods.migration.parts.groups import groups
+from codemods.migration.parts.plan import Plan, is_settled, plan, program_for
+from codemods.migration.parts.swaps import carry_out
+from codemods.migration.parts.uses import apex_imports
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.program import Program

@@ -31,8 +31,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
-from codemods.migration.apex import dead_code, last_probes, mentions
-from codemods.migration.apex.parts.uses import apex_imports
+from codemods.migration.imports import dead_code, last_probes, mentions
+from codemods.migration.parts.uses import apex_imports
 from codemods.program.module import Module
 from codemods.program.program import Program
 

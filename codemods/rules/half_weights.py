@@ -33,10 +33,10 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.torch_api import precision
-from codemods.training import scalers
 from codemods.training.autocast import Autocast
-from codemods.training.events import Event, Kind
-from codemods.training.timeline import Timeline, timelines
+from codemods.training.order import scalers
+from codemods.training.order.events import Event, Kind
+from codemods.training.order.timeline import Timeline, timelines
 
 CODE = "AMP011"
 TRIGGERS = scalers.TRIGGERS

@@ -27,9 +27,9 @@ from codemods.edits import Insert
 from codemods.findings import Finding, Fix, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training import scalers
-from codemods.training.events import Event, Kind
-from codemods.training.timeline import Timeline, text, timelines
+from codemods.training.order import scalers
+from codemods.training.order.events import Event, Kind
+from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP004"
 TRIGGERS = scalers.TRIGGERS

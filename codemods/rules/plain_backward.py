@@ -36,9 +36,9 @@ from codemods.program.syntax import (
     last_name,
     receiver,
 )
-from codemods.training import scalers
-from codemods.training.events import Event, Kind
-from codemods.training.timeline import Timeline, text, timelines
+from codemods.training.order import scalers
+from codemods.training.order.events import Event, Kind
+from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP003"
 TRIGGERS = scalers.TRIGGERS

@@ -42,7 +42,7 @@ from codemods.program.syntax import (
     parts,
 )
 from codemods.program.values import Flow
-from codemods.training.scalers import Scalers
+from codemods.training.order.scalers import Scalers
 
 CODE = "AMP005"
 TRIGGERS = ("GradScaler",)

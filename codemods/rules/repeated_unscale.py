@@ -23,8 +23,8 @@ from collections.abc import Iterator
 from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.events import Kind
-from codemods.training.timeline import text, timelines
+from codemods.training.order.events import Kind
+from codemods.training.order.timeline import text, timelines
 
 CODE = "AMP010"
 TRIGGERS = ("unscale_",)

@@ -35,7 +35,7 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.training.autocast import Autocast
-from codemods.training.scalers import Scalers
+from codemods.training.order.scalers import Scalers
 
 CODE = "AMP006"
 TRIGGERS = ("autocast",)

@@ -7,7 +7,7 @@ import pkgutil
 import pytest
 import torch
 
-from codemods.migration.apex.parts import catalogue
+from codemods.migration.parts import catalogue
 from tests import harness
 from tests.apex_modules.two_ranks import TwoRanks
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.files.walk import is_apex_package
-from codemods.migration.apex.parts import catalogue
+from codemods.migration.parts import catalogue
 from codemods.program.module import Module
 from codemods.program.names import import_path, within
 from codemods.program.program import Program

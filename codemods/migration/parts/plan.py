@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from codemods.findings import Options
-from codemods.migration.apex import guards, probes
-from codemods.migration.apex.parts import catalogue, normalization
-from codemods.migration.apex.parts.arguments import Replacement
-from codemods.migration.apex.parts.groups import Group, groups
-from codemods.migration.apex.parts.replacements import replacement
-from codemods.migration.apex.parts.uses import Import, Use, apex_imports, is_amp, uses_in
+from codemods.migration.imports import guards, probes
+from codemods.migration.parts import catalogue, normalization
+from codemods.migration.parts.arguments import Replacement
+from codemods.migration.parts.groups import Group, groups
+from codemods.migration.parts.replacements import replacement
+from codemods.migration.parts.uses import Import, Use, apex_imports, is_amp, uses_in
 from codemods.program import conditions
 from codemods.program.exports import is_used_outside
 from codemods.program.program import Program, closure

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from codemods.edits import Append
 from codemods.findings import Options
-from codemods.migration.apex.parts.arguments import (
+from codemods.migration.parts.arguments import (
     Replacement,
     direct_call,
     options_to_drop,
     refuse_amp,
 )
-from codemods.migration.apex.parts.uses import Use, uses_in
+from codemods.migration.parts.uses import Use, uses_in
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import argument, arguments, is_constant, items, last_name, receiver

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from codemods.migration.apex import members
-from codemods.migration.apex.uses import Use
+from codemods.migration.amp import members
+from codemods.migration.imports.uses import Use
 from codemods.migration.native.spelling import Spelling
 from codemods.program.calls import Calls
 from codemods.program.program import Program

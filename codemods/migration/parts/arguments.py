@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from codemods.edits import Append
-from codemods.migration.apex.parts.uses import Use
-from codemods.migration.apex.uses import member_of_amp
+from codemods.migration.imports.uses import member_of_amp
+from codemods.migration.parts.uses import Use
 from codemods.program.binding import has_splat
 from codemods.program.program import Program
 from codemods.program.syntax import is_constant

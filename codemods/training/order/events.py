@@ -24,8 +24,8 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.torch_api import libraries
-from codemods.training import gradients
-from codemods.training.scalers import Scalers
+from codemods.training.order import gradients
+from codemods.training.order.scalers import Scalers
 
 _MAX_DEPTH = 6
 _MAX_CALLS = 400

@@ -13,9 +13,9 @@ from codemods.program.module import Module
 from codemods.program.program import Program, Routine, closure
 from codemods.program.syntax import Loop, argument, is_pure, last_name, parts
 from codemods.torch_api import names
-from codemods.training import gradients
-from codemods.training.events import Event, EventWalk, Kind, Reference
-from codemods.training.scalers import Scalers
+from codemods.training.order import gradients
+from codemods.training.order.events import Event, EventWalk, Kind, Reference
+from codemods.training.order.scalers import Scalers
 
 _TURNS_ON = names("amp fp16 half mixed_precision use_amp use_fp16")
 _MODES = names(

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Mapping
 
 from codemods.edits import Code, Replace, Unwrap
-from codemods.migration.apex import guards
+from codemods.migration.imports import guards
 from codemods.migration.patch import Patch
 from codemods.program.conditions import positive, simplified
 from codemods.program.program import Program

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from codemods.edits import Unwrap
 from codemods.findings import Fix
-from codemods.migration.apex import folding, probes
-from codemods.migration.apex.guards import guard_of
+from codemods.migration.imports import folding, probes
+from codemods.migration.imports.guards import guard_of
 from codemods.migration.patch import Patch
 from codemods.program.exports import is_used_outside
 from codemods.program.module import Module

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Callable
 
 from codemods.findings import Options
-from codemods.migration.apex.parts import data_parallel, normalization, optimizers
-from codemods.migration.apex.parts.arguments import Replacement, direct_call
-from codemods.migration.apex.parts.uses import Use
+from codemods.migration.parts import data_parallel, normalization, optimizers
+from codemods.migration.parts.arguments import Replacement, direct_call
+from codemods.migration.parts.uses import Use
 from codemods.program.calls import Calls
 from codemods.program.origins import DISPLAYS, Added
 from codemods.program.program import Program

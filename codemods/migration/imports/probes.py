@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Sequence
 
-from codemods.migration.apex import guards
-from codemods.migration.apex.folding import is_tested
-from codemods.migration.apex.guards import Guard
-from codemods.migration.apex.parts.catalogue import is_apex
-from codemods.migration.apex.uses import AmpFile, member_of_amp
+from codemods.migration.imports import guards
+from codemods.migration.imports.folding import is_tested
+from codemods.migration.imports.guards import Guard
+from codemods.migration.imports.uses import AmpFile, member_of_amp
+from codemods.migration.parts.catalogue import is_apex
 from codemods.program.calls import Calls
 from codemods.program.module import Module
 from codemods.program.program import Program

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 
 from codemods.edits import Append, Code, Insert, Replace, Unwrap
-from codemods.migration.apex import guards
-from codemods.migration.apex.parts import catalogue
-from codemods.migration.apex.parts.arguments import Replacement
-from codemods.migration.apex.parts.plan import Plan, is_shared
-from codemods.migration.apex.parts.uses import Import, Use
+from codemods.migration.imports import guards
+from codemods.migration.parts import catalogue
+from codemods.migration.parts.arguments import Replacement
+from codemods.migration.parts.plan import Plan, is_shared
+from codemods.migration.parts.uses import Import, Use
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.scopes import bound_name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from codemods.migration.apex.uses import Use, member_of_amp
+from codemods.migration.imports.uses import Use, member_of_amp
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import is_load

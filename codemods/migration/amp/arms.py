@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from codemods.migration.apex.uses import member_of_amp
+from codemods.migration.imports.uses import member_of_amp
 from codemods.program.syntax import arguments, is_pure
 from codemods.training.analysis import Training
 from codemods.training.parameters import holds_exactly

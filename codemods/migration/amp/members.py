@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from codemods.edits import Code, Replace
-from codemods.migration.apex.uses import Use
+from codemods.migration.imports.uses import Use
 from codemods.migration.native.spelling import Spelling
 from codemods.migration.patch import Patch
 from codemods.program.program import Program

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.findings import FileError
-from codemods.migration.apex.uses import AmpFile, scan
+from codemods.migration.imports.uses import AmpFile, scan
 from codemods.program.program import Program
 from codemods.program.project import Project
 

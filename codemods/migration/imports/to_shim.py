@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 
 from codemods.edits import Insert, Replace, Unwrap
-from codemods.migration.apex import folding, guards, probes, unimport
-from codemods.migration.apex.uses import AmpFile, member_of_amp
+from codemods.migration.imports import folding, guards, probes, unimport
+from codemods.migration.imports.uses import AmpFile, member_of_amp
 from codemods.migration.patch import Patch
 from codemods.program.imports import add_import
 from codemods.program.names import import_path, within

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 
 from codemods.edits import Insert
-from codemods.migration.apex import folding, guards, probes
-from codemods.migration.apex.guards import Guard
-from codemods.migration.apex.parts import catalogue
-from codemods.migration.apex.uses import AmpFile
+from codemods.migration.imports import folding, guards, probes
+from codemods.migration.imports.guards import Guard
+from codemods.migration.imports.uses import AmpFile
+from codemods.migration.parts import catalogue
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.scopes import bound_name

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from codemods.edits import Replace, Unwrap
-from codemods.migration.apex.mentions import speaks_of_apex
+from codemods.migration.imports.mentions import speaks_of_apex
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.scopes import Try

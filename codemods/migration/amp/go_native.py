@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from codemods.edits import Replace
 from codemods.findings import Options
-from codemods.migration.apex import carried, levels, members, unimport
-from codemods.migration.apex.amp_calls import calls_by_member
-from codemods.migration.apex.backwards import read_backward
-from codemods.migration.apex.master_params import rewrite_masters
-from codemods.migration.apex.master_weights import check_master_weights
-from codemods.migration.apex.setups import read_setup, remove_setup
-from codemods.migration.apex.uses import AmpFile, Use
+from codemods.migration.amp import carried, levels, members
+from codemods.migration.amp.amp_calls import calls_by_member
+from codemods.migration.amp.backwards import read_backward
+from codemods.migration.amp.master_params import rewrite_masters
+from codemods.migration.amp.master_weights import check_master_weights
+from codemods.migration.amp.setups import read_setup, remove_setup
+from codemods.migration.imports import unimport
+from codemods.migration.imports.uses import AmpFile, Use
 from codemods.migration.native.blocks import Blocks
 from codemods.migration.native.existing_autocast import check_existing_autocast
 from codemods.migration.native.operands import Operands

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from codemods.findings import Finding
-from codemods.migration.apex import folding, guards, probes
-from codemods.migration.apex.parts.groups import Group, groups
+from codemods.migration.imports import folding, guards, probes
+from codemods.migration.parts.groups import Group, groups
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.names import within

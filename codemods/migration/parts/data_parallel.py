@@ -11,13 +11,13 @@ import ast
 from collections.abc import Collection
 
 from codemods.findings import Options
-from codemods.migration.apex.parts.arguments import (
+from codemods.migration.parts.arguments import (
     Replacement,
     direct_call,
     options_to_drop,
     refuse_amp,
 )
-from codemods.migration.apex.parts.uses import Use, uses_in
+from codemods.migration.parts.uses import Use, uses_in
 from codemods.program.calls import Calls
 from codemods.program.program import Program, Routine
 from codemods.program.syntax import (

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from codemods.migration.apex.guards import Guard, guard_of, guards_of, stops
-from codemods.migration.apex.parts import catalogue
-from codemods.migration.apex.parts.uses import Import, apex_imports
+from codemods.migration.imports.guards import Guard, guard_of, guards_of, stops
+from codemods.migration.parts import catalogue
+from codemods.migration.parts.uses import Import, apex_imports
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.scopes import Function, bound_name

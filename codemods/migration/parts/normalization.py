@@ -10,8 +10,8 @@ import ast
 from collections.abc import Iterator
 
 from codemods.findings import Options
-from codemods.migration.apex.parts.arguments import Replacement, direct_call, options_to_drop
-from codemods.migration.apex.parts.uses import Use, uses_in
+from codemods.migration.parts.arguments import Replacement, direct_call, options_to_drop
+from codemods.migration.parts.uses import Use, uses_in
 from codemods.program.calls import Calls, Test
 from codemods.program.conditions import branches
 from codemods.program.program import Program, closure

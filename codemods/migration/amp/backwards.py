@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from codemods.migration.apex.setups import named_arguments
-from codemods.migration.apex.uses import member_of_amp
+from codemods.migration.amp.setups import named_arguments
+from codemods.migration.imports.uses import member_of_amp
 from codemods.program.program import Program
 from codemods.program.reaching import reaching
 from codemods.program.syntax import (

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 
 from codemods.edits import Code, Insert, Replace, Unwrap
-from codemods.migration.apex.arms import Arms
+from codemods.migration.amp.arms import Arms
 from codemods.migration.native.enabled import unparse
 from codemods.migration.native.spelling import Spelling
 from codemods.program.scopes import Comprehension

@@ -1,0 +1,1 @@
+"""The calls of apex's amp, and how each is taken out."""

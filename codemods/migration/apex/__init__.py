@@ -1,1 +1,0 @@
-"""What the code uses of apex, and how each use is taken out."""
