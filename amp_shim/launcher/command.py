@@ -4,23 +4,31 @@ It replaces itself with the program. So ``sys.argv``, ``__main__``, tracebacks, 
 status are the program's own, and not an imitation.
 """
 
+import itertools
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import zipfile
 
-from amp_shim.launcher import python_path
+from amp_shim.launcher import prepare_environment
 
 USAGE = """\
-usage: amp-shim SCRIPT [ARGS...]        a Python script or a shell script
-       amp-shim -m MODULE [ARGS...]
-       amp-shim COMMAND [ARGS...]       such as bash, torchrun or make
+usage: amp-shim [OPTIONS] SCRIPT [ARGS...]        a Python script or a shell script
+       amp-shim [OPTIONS] -m MODULE [ARGS...]
+       amp-shim [OPTIONS] COMMAND [ARGS...]       such as bash, torchrun or make
 
 Run a program so that `import apex` gives amp_shim in every Python process that it starts.
-`python -m amp_shim` is the same command. Options for Python itself, such as -u, go before -m."""
+`python -m amp_shim` is the same command. Options for Python itself, such as -u, go before -m.
+
+options:
+  --save-memory  Recompute activations in the backward pass, for a run that is out of memory.
+  --cpu          Run code that was written for CUDA on the CPU, for a short check."""
+
+_OPTIONS = ("--cpu", "--save-memory")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -30,11 +38,16 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     # `torch.distributed.launch -m amp_shim` puts the rank before everything else.
     ranks = arguments[:1] if arguments and re.match("--local.rank=", arguments[0]) else []
-    program = arguments[len(ranks) :]
+    options = list(itertools.takewhile(_OPTIONS.__contains__, arguments[len(ranks) :]))
+    program = arguments[len(ranks) + len(options) :]
     length = 2 if program[:1] == ["-m"] else 1
     if len(program) < length or program[length - 1].startswith("-"):
         print(USAGE, file=sys.stderr)
         return 2
+    prepare_environment(cpu="--cpu" in options, save_memory="--save-memory" in options)
+    # For the notes. Under another launcher, the outermost command is the one that the user typed.
+    if not ranks:
+        os.environ.setdefault("AMP_SHIM_COMMAND", shlex.join(program))
     try:
         if length == 1 and (start := _other_program(program[0])):
             return _become([*start, *program[1:]])
@@ -86,13 +99,12 @@ def _interpreter_options(command_line: list[str], argument_count: int) -> list[s
 
 
 def _become(command: list[str]) -> int:
-    environment = {**os.environ, "PYTHONPATH": python_path(os.environ)}
     sys.stdout.flush()
     if sys.platform != "win32":
         # Python ignores these two, and a shell's pipelines would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        os.execvpe(command[0], command, environment)
+        os.execvp(command[0], command)
     # On Windows, exec would return to the shell at once. The console sends Ctrl-C to the child too.
     signal.signal(signal.SIGINT, lambda *_: None)
-    return subprocess.call([shutil.which(command[0]) or command[0], *command[1:]], env=environment)
+    return subprocess.call([shutil.which(command[0]) or command[0], *command[1:]])

@@ -45,7 +45,7 @@ _REPLACEMENTS = {
 }
 
 
-_after_import: dict[str, Callable[[ModuleType], None]] = {}
+_after_import: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -53,7 +53,7 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        _after_import[name] = action
+        _after_import.setdefault(name, []).append(action)
 
 
 class ApexFinder:
@@ -262,7 +262,7 @@ def _spec_with_action(name: str, path: Sequence[str] | None) -> ModuleSpec | Non
 
     def load_then_act(module: ModuleType) -> None:
         load(module)
-        if action := _after_import.pop(module.__name__, None):
+        for action in _after_import.pop(module.__name__, []):
             action(module)
 
     spec.loader.exec_module = load_then_act  # type: ignore[method-assign]

@@ -12,11 +12,24 @@ from amp_shim.launcher.finder import ApexFinder, after_import
 from amp_shim.launcher.local_rank import PARSERS
 from amp_shim.launcher.notes import explain
 
+# The variables that carry the launcher's options to each process.
+CPU, SAVE_MEMORY = "AMP_SHIM_CPU", "AMP_SHIM_SAVE_MEMORY"
+
 
 def activate() -> None:
+    if ApexFinder not in sys.meta_path:
+        _stand_in_for_apex()
+    for variable, package in {CPU: "amp_shim.cpu", SAVE_MEMORY: "amp_shim.memory"}.items():
+        if os.environ.get(variable):
+            after_import("torch", functools.partial(_install, package))
+
+
+def _install(package: str, _: ModuleType) -> None:
+    importlib.import_module(package).install()
+
+
+def _stand_in_for_apex() -> None:
     """Put the finder first in line, and forget any other apex that was imported before."""
-    if ApexFinder in sys.meta_path:
-        return
     for name in [name for name in sys.modules if name.partition(".")[0] == "apex"]:
         del sys.modules[name]
     sys.meta_path.insert(0, ApexFinder)

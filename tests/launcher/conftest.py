@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from amp_shim.launcher import python_path
+from amp_shim.launcher import boot_variables
 
 
 class Project:
@@ -38,7 +38,7 @@ class Project:
 
     def hooked(self, *arguments, **environment):
         """The interpreter that the launcher turns into, without the seconds it takes to start."""
-        return self.python(*arguments, PYTHONPATH=python_path(self.environment), **environment)
+        return self.python(*arguments, **boot_variables(self.environment), **environment)
 
     def check(self, script):
         self.write({"check.py": script})

@@ -1,12 +1,22 @@
 import configparser
+import os
+import shlex
 import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from amp_shim.launcher import command
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
 
 DESCRIBE = """
     import signal, sys
@@ -140,6 +150,37 @@ def test_shell_script_gets_apex_its_arguments_and_its_exit_status(project):
     result = project.python("-m", "amp_shim", "bash", "run.sh", sys.executable)
     assert (result.returncode, result.stdout) == (7, "True\ny\n")
     assert "Broken pipe" not in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no bash")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export PYTHONPATH=.; {python} train.py",
+        "unset PYTHONPATH; PATH=/nowhere {python} -I train.py",
+        "env PYTHONPATH=src {python} start.py",
+    ],
+)
+def test_a_command_that_replaces_pythonpath_keeps_the_hook(project, line):
+    start = """
+        import os, subprocess, sys
+
+        subprocess.run([sys.executable, "train.py"], env={**os.environ, "PYTHONPATH": "."})
+    """
+    script = line.format(python=shlex.quote(sys.executable))
+    train = "import apex; print('amp_shim' in apex.__file__)"
+    project.write({"run.sh": script, "start.py": start, "train.py": train})
+    result = project.python("-m", "amp_shim", "run.sh")
+    assert result.stdout == "True\n", result.stderr
+
+
+def test_options_go_to_each_process_and_not_to_the_program(started, capsys):
+    os.environ.pop("AMP_SHIM_COMMAND", None)
+    assert started(["--save-memory", "--cpu", "make", "--cpu", "a b"]) == ["make", "--cpu", "a b"]
+    assert (os.environ["AMP_SHIM_CPU"], os.environ["AMP_SHIM_SAVE_MEMORY"]) == ("1", "1")
+    assert os.environ["AMP_SHIM_COMMAND"] == "make --cpu 'a b'"
+    started(["--cpu", "make"])
+    assert capsys.readouterr().err.count("short checks") == 1
 
 
 def test_command_that_does_not_exist(project):
