@@ -102,6 +102,7 @@ def _shared_options(callback: CallbackT) -> CallbackT:
             "exclude", "PATTERNS", "Leave these files alone (as in .gitignore).", multiple=True
         ),
         _setting("to", "[native|shim]", "With shim, only swap the imports.  [default: native]"),
+        _setting("opt-level", "O1", "Go native at O1, also where the code may ask for O2 or O3."),
         _setting("device-type", "TYPE", "The device that new code names.  [default: cuda]"),
         _setting("target-torch", "VERSION", "The oldest torch that new code must run on."),
         click.option(
@@ -225,7 +226,7 @@ def _run_on_stdin(name: Path | None, overrides: Mapping[str, Any], mode: Mode) -
         data = sys.stdin.buffer.read()
     except (AttributeError, OSError) as error:
         raise click.UsageError("Standard input is closed or cannot be read.") from error
-    found = runner.discover_stdin(data, name, overrides)
+    found = runner.discover_stdin(data, name, {**overrides, "may_add_files": False})
     outcome = runner.outcome(found, runner.analyse(found, mode), mode)
     if mode == "write":
         streams.write(outcome.changes[0].after.encode() if outcome.changes else data)

@@ -27,6 +27,10 @@ class Options(NamedTuple):
     #: Whether to give mixed precision to training loops that have none, and in which type.
     add_amp: bool = False
     dtype: Literal["float16", "bfloat16"] = "float16"
+    #: The level that the user has chosen for code that may run at O2 or O3.
+    opt_level: Literal["O1"] | None = None
+    #: False where only the given text comes back, as with standard input.
+    may_add_files: bool = True
     #: The project's own limit, at which new lines are folded. None means no limit.
     line_length: int | None = None
     #: False when findings are only reported, so that a rule may leave out its fixes.
@@ -80,6 +84,10 @@ class Fix(NamedTuple):
     otherwise: Fix | None = None
     #: Where this fix is another's ``otherwise``: the code that the reason is reported under.
     reason_code: str = FALLBACK
+    #: The text of each file that it adds to the project. Several fixes may add the same file.
+    new_files: Mapping[Path, str] = {}
+    #: Why it changes or adds a file that has no finding of its own, in a few words.
+    purposes: Mapping[Path, str] = {}
 
 
 @dataclass(frozen=True, order=True)

@@ -30,7 +30,7 @@ class SettingError(Exception):
 
 
 class Settings(NamedTuple):
-    """The fields are the options of the same names. A settings file can hold all but two."""
+    """A settings file can hold the fields that have a parser below."""
 
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
@@ -40,10 +40,12 @@ class Settings(NamedTuple):
     target_torch: tuple[int, int] | None = None
     add_amp: bool = False
     dtype: Literal["float16", "bfloat16"] = Options().dtype
+    opt_level: Literal["O1"] | None = None
+    may_add_files: bool = True
 
     @property
     def options(self) -> Options:
-        return Options(self.device_type, self.to, self.target_torch, self.add_amp, self.dtype)
+        return Options(**{k: v for k, v in self._asdict().items() if k in Options._fields})
 
     @property
     def rules(self) -> list[Rule]:
@@ -212,6 +214,12 @@ def _to(value: object) -> str:
     return name
 
 
+def _opt_level(value: object) -> str:
+    if (level := _string(value)) != "O1":
+        raise SettingError(f"native code runs at O1 (with the letter O), not at {level!r}")
+    return level
+
+
 def _version(value: object) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,4})(?:\.([0-9]{1,4})(?:[.+a-z].*)?)?", _string(value))
     if not match:
@@ -228,5 +236,6 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "exclude": _patterns,
     "device-type": _device_type,
     "to": _to,
+    "opt-level": _opt_level,
     "target-torch": _version,
 }
