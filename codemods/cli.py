@@ -37,7 +37,8 @@ class _DefaultCommand(click.Command):
             commands.append(importlib.import_module("codemods.verify.command").verify)
         for command in commands:
             if args[:1] == [command.name]:
-                return command.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
+                name = f"{info_name} {args[0]}"
+                return command.make_context(name, args[1:], parent, obj=self, **extra)
         return super().make_context(info_name, args, parent, **extra)
 
     def main(self, *arguments: Any, **options: Any) -> Any:
