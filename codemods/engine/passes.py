@@ -63,14 +63,15 @@ def withdraw(
     """Take back the changes to whole groups of files, and all that was said about them."""
     if not reasons:
         return
-    for path in reasons:
-        project.update(result.changes.pop(path)[0])
+    restored = [old for path in reasons if (old := result.changes.pop(path)[0]).exists]
+    for source in restored:
+        project.update(source)
     undone = [finding for finding in result.fixed if finding.path in reasons]
     result.fixed = [finding for finding in result.fixed if finding.path not in reasons]
     void = _subjects_of_notes(undone) - _subjects_of_notes(result.fixed)
     result.notes = [note for note in result.notes if (note.path, note.code) not in void]
     result.groups = [group for group in result.groups if group[0] not in reasons]
-    again = check(project.narrowed(reasons), rules, options).remaining
+    again = check(project.narrowed(source.path for source in restored), rules, options).remaining
     result.remaining = sorted([*(f for f in result.remaining if f.path not in reasons), *again])
     result.errors.update(reasons)
 

@@ -11,6 +11,7 @@ from codemods.engine.checking import Checked, Checker, lacks_edits
 from codemods.engine.history import Dated, History
 from codemods.engine.outcome import Result
 from codemods.files.notebook import file_of
+from codemods.files.source import Source
 from codemods.findings import FileError, Finding
 from codemods.program.program import Program
 from codemods.rules import is_note
@@ -98,8 +99,11 @@ class Rounds:
         found = sorted({*said, *history.move(history.date(latest), goal)})
         errors = [(history.rounds, e) for checked in self._checked.values() for e in checked.errors]
         changes = history.changes()
+        fixes = [entry.finding.fix for entry in self._fixed if entry.finding.fix]
+        for path, text in (item for fix in fixes for item in fix.new_files.items()):
+            changes[path] = Source(path, "", exists=False), Source(path, text)
         groups = fixing.connected(
-            [*(e.finding.edits for e in self._fixed), *({p, file_of(p)} for p in changes)]
+            [*({*f.edits, *f.new_files} for f in fixes), *({p, file_of(p)} for p in changes)]
         ).values()
         return Result(
             fixed=sorted(history.move(self._fixed, goal)),

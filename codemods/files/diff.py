@@ -40,10 +40,11 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip(" \t"))
 
 
-def patch(name: bytes, before: bytes, after: bytes) -> bytes:
+def patch(name: bytes, before: bytes | None, after: bytes) -> bytes:
     """A unified diff for ``git apply`` and ``patch -p1``, to which only LF ends a line."""
-    old, new = io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
-    lines = diff_bytes(unified_diff, old, new, _quoted(b"a/" + name), _quoted(b"b/" + name))
+    old, new = io.BytesIO(before or b"").readlines(), io.BytesIO(after).readlines()
+    old_name = b"/dev/null" if before is None else _quoted(b"a/" + name)
+    lines = diff_bytes(unified_diff, old, new, old_name, _quoted(b"b/" + name))
     open_end = b"\n\\ No newline at end of file\n"
     return b"".join(line if line.endswith(b"\n") else line + open_end for line in lines)
 

@@ -61,6 +61,8 @@ class Source:
     is_reversible: bool = True
     #: Why ``text`` is only a guess. That is an error only once a rule wants the file parsed.
     defect: FileError | None = None
+    #: False for what comes before a file that a fix adds.
+    exists: bool = True
 
     @classmethod
     def decode(cls, path: Path, data: bytes) -> Source:

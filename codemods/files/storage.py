@@ -46,13 +46,17 @@ def write_together(changes: Sequence[tuple[Source, Source]]) -> None:
     """
     with signals_held(), _scratch_files() as scratch:
         staged = []
-        for before, after in changes:
+        for before, after in (change for change in changes if change[0].exists):
             with _writing(before.path):
                 target, old = Path(os.path.realpath(before.path)), before.encode()
                 _require_replaceable(before.path, old)
                 new = _stage(target, after.encode(), scratch)
                 staged.append((before.path, old, target, new, _stage(target, old, scratch)))
         with ExitStack() as undo:
+            for after in (after for before, after in changes if not before.exists):
+                with _writing(after.path), open(after.path, "xb") as file:
+                    undo.callback(after.path.unlink)
+                    file.write(after.encode())
             for path, old, target, new, backup in staged:
                 with _writing(path):
                     _require_replaceable(path, old)  # Staging takes time enough for a save.

@@ -14,7 +14,7 @@ def as_patch(outcome: Outcome) -> bytes:
     return b"".join(
         diff.patch(
             os.fsencode(_real(change.before.path).relative_to(base).as_posix()),
-            change.before.encode(),
+            change.before.encode() if change.before.exists else None,
             change.after.encode(),
         )
         for change in outcome.changes
