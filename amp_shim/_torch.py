@@ -106,7 +106,8 @@ def in_autocast_block() -> bool:
 
 def overloads(name: str) -> list[Any]:
     """The dispatcher's overloads of an aten op. ``torch.ops`` also lists TorchScript's own."""
-    packet = getattr(torch.ops.aten, name)
+    if (packet := getattr(torch.ops.aten, name, None)) is None:
+        return []  # Releases add and drop ops, and one that is not there needs no cast.
     ops = [getattr(packet, overload) for overload in packet.overloads()]
     return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
 

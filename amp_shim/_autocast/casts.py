@@ -8,7 +8,6 @@ reason the cache is off: nothing would empty it when the weights change. See ``w
 import contextlib
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from amp_shim import _process, _torch
+from amp_shim import _process, _threads, _torch
 from amp_shim._process import Change
 
 # The autocast dtype for each device type that is cast. Replaced, never changed in place, so that
@@ -133,7 +132,7 @@ def _switch(dtypes: dict[str, torch.dtype]) -> None:
     _process.undo("threads")
     follow()
     if dtypes:
-        _process.apply("threads/new", _follow_in_new_threads)
+        _process.apply("threads/new", functools.partial(_threads.at_start, follow))
     if "cpu" in dtypes:
         _process.apply("casts/data loaders", _leave_data_loaders_uncast)
     if behind := _threads_behind():
@@ -165,24 +164,6 @@ def _follow_at_next_module(threads: list[threading.Thread], change: Change) -> N
 
     hook = register_module_forward_pre_hook(before_forward)
     change.callback(hook.remove)
-
-
-def _follow_in_new_threads(change: Change) -> None:
-    # A profile function is the one public way to run code at the start of every thread.
-    previous = threading.getprofile()
-
-    def on_first_call(frame: Any, event: Any, arg: object) -> None:
-        sys.setprofile(previous)
-        follow()
-        if previous is not None:
-            previous(frame, event, arg)
-
-    def restore() -> None:
-        if threading.getprofile() is on_first_call:
-            threading.setprofile(previous)
-
-    threading.setprofile(on_first_call)
-    change.callback(restore)
 
 
 def _leave_data_loaders_uncast(change: Change) -> None:

@@ -14,20 +14,34 @@ from amp_shim._autocast.table import Cast
 from amp_shim._policy import LOW_PRECISION
 from amp_shim._process import Change
 
+# Given an op's positional and keyword arguments, the positional ones to call it with.
+CastArguments = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
+
 
 def install(device_type: str, ops: Mapping[str, Cast], change: Change) -> None:
     if (key := _torch.AUTOCAST_KEYS.get(device_type)) is None:
         return
+    casts = {
+        op: None if cast is Cast.NONE else functools.partial(_cast_arguments, cast, device_type)
+        for name, cast in ops.items()
+        for op in _torch.overloads(name)
+        if not _is_cast_natively(op, cast, key)
+    }
+    register(device_type, casts, change)
+
+
+def register(
+    device_type: str, casts: Mapping[Any, CastArguments | None], change: Change
+) -> torch.library.Library:
+    """Give each op an autocast kernel that makes these casts. With None, autocast passes it by."""
     library = torch.library.Library("aten", "IMPL")
     change.callback(_torch.destroy_library, library)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        for name, cast in ops.items():
-            for op in _torch.overloads(name):
-                if cast is Cast.NONE:
-                    library.impl(op, torch.library.fallthrough_kernel, key)
-                elif not _is_cast_natively(op, cast, key):
-                    library.impl(op, _kernel(op, cast, device_type), key)
+        for op, cast in casts.items():
+            kernel = _kernel(op, cast, device_type) if cast else torch.library.fallthrough_kernel
+            library.impl(op, kernel, _torch.AUTOCAST_KEYS[device_type])
+    return library
 
 
 def _is_cast_natively(op: Any, cast: Cast, key: str) -> bool:
@@ -35,19 +49,24 @@ def _is_cast_natively(op: Any, cast: Cast, key: str) -> bool:
     return cast is Cast.FLOAT and _torch.tensor_arguments(op) == 1 and _torch.has_kernel(op, key)
 
 
-def _kernel(op: Any, cast: Cast, device_type: str) -> Callable[..., Any]:
+def _kernel(op: Any, cast: CastArguments, device_type: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         torch.set_autocast_enabled(device_type, False)
         try:
-            if cast is Cast.ATTENTION:
-                args = _attention_arguments(device_type, *args)
-            elif (dtype := _dtype(cast, device_type, args, kwargs)) is not None:
-                args = _converted(args, dtype)
-            return op(*args, **kwargs)
+            return op(*cast(args, kwargs), **kwargs)
         finally:
             torch.set_autocast_enabled(device_type, True)
 
     return kernel
+
+
+def _cast_arguments(
+    cast: Cast, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    if cast is Cast.ATTENTION:
+        return _attention_arguments(device_type, *args)
+    dtype = _dtype(cast, device_type, args, kwargs)
+    return args if dtype is None else converted(args, dtype)
 
 
 def _dtype(
@@ -79,8 +98,8 @@ def _attention_arguments(device_type: str, *args: Any) -> tuple[Any, ...]:
     mask = args[3] if len(args) > 3 else None
     # The CPU's kernels take such a mask as it is. CUDA's need it in the type of the queries.
     if device_type == "cpu" and mask is not None and mask.dtype is torch.float32:
-        return (*_converted(args[:3], dtype), *args[3:])
-    return _converted(args, dtype)
+        return (*converted(args[:3], dtype), *args[3:])
+    return converted(args, dtype)
 
 
 def floating(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -97,13 +116,17 @@ def widest(tensors: Iterable[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
 
 
-def _converted(values: Iterable[Any], dtype: torch.dtype) -> tuple[Any, ...]:
-    converted = []
+def converted(
+    values: Iterable[Any],
+    dtype: torch.dtype,
+    convert: Callable[[Tensor, torch.dtype], Tensor] = weights.convert,
+) -> tuple[Any, ...]:
+    results = []
     for value in values:
         if isinstance(value, Tensor):
             if value.dtype is not dtype and value.is_floating_point():
-                value = weights.convert(value, dtype)
+                value = convert(value, dtype)
         elif isinstance(value, list):
-            value = list(_converted(value, dtype))
-        converted.append(value)
-    return tuple(converted)
+            value = list(converted(value, dtype, convert))
+        results.append(value)
+    return tuple(results)

@@ -49,7 +49,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def _normalise(self, input: Tensor) -> Tensor:
         if input.device.type == "cpu" and self.training and dist.is_initialized():
-            return self._synchronise_on_cpu(input)
+            return synchronise_on_cpu(self, input)
         return nn.SyncBatchNorm.forward(cast(nn.SyncBatchNorm, self), input)
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -61,36 +61,38 @@ class SyncBatchNorm(_BatchNorm):
     # ``nn.SyncBatchNorm.forward`` calls both names on us.
     _check_non_zero_input_channels = _check_input_dim
 
-    def _synchronise_on_cpu(self, input: Tensor) -> Tensor:
-        """The same computation from plain operators, as torch's kernels need an accelerator."""
-        self._check_input_dim(input)
-        values = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
-        rows = values.flatten(0, -2)
-        count = int(_sum_over_ranks(torch.tensor(len(rows)), self.process_group))
-        if count < 2:
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got {count} on all ranks."
-            )
-        mean = _sum_over_ranks(rows.sum(0), self.process_group) / count
-        variance = _sum_over_ranks((rows - mean).square().sum(0), self.process_group) / count
-        if self.track_running_stats:
-            self._track(mean.detach(), variance.detach() * count / (count - 1))
 
-        output = (values - mean) * torch.rsqrt(variance + self.eps)
-        if self.weight is not None:
-            output = output * self.weight
-        if self.bias is not None:
-            output = output + self.bias
-        return output.movedim(-1, 1).to(input.dtype)
+def synchronise_on_cpu(layer: SyncBatchNorm | nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    """A training pass from plain operators, as torch's kernels need an accelerator."""
+    layer._check_input_dim(input)
+    values = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
+    rows = values.flatten(0, -2)
+    count = int(_sum_over_ranks(torch.tensor(len(rows)), layer.process_group))
+    if count < 2:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got {count} on all ranks."
+        )
+    mean = _sum_over_ranks(rows.sum(0), layer.process_group) / count
+    variance = _sum_over_ranks((rows - mean).square().sum(0), layer.process_group) / count
+    if layer.track_running_stats:
+        _track(layer, mean.detach(), variance.detach() * count / (count - 1))
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        assert self.running_mean is not None
-        assert self.running_var is not None
-        assert self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean.dtype), weight)
-        self.running_var.lerp_(variance.to(self.running_var.dtype), weight)
+    output = (values - mean) * torch.rsqrt(variance + layer.eps)
+    if layer.weight is not None:
+        output = output * layer.weight
+    if layer.bias is not None:
+        output = output + layer.bias
+    return output.movedim(-1, 1).to(input.dtype)
+
+
+def _track(layer: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
+    assert layer.running_mean is not None
+    assert layer.running_var is not None
+    assert layer.num_batches_tracked is not None
+    layer.num_batches_tracked.add_(1)
+    weight = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+    layer.running_mean.lerp_(mean.to(layer.running_mean.dtype), weight)
+    layer.running_var.lerp_(variance.to(layer.running_var.dtype), weight)
 
 
 class _SumOverRanks(torch.autograd.Function):
