@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -42,7 +43,12 @@ def resolve(project: Project, module: Module, node: ast.AST) -> list[Meaning]:
         return []
     for name in reversed(attributes):
         meanings = [m for old in meanings for m in _member(project, old, name, frozenset())]
-    return list(dict.fromkeys(meanings))
+    return list(dict.fromkeys(without_clone(m) if isinstance(m, str) else m for m in meanings))
+
+
+def without_clone(dotted: str) -> str:
+    """A clone of apex's repository is a folder ``apex`` with the package ``apex`` in it."""
+    return re.sub(r"^.*\bapex\.apex\b", "apex", dotted) if "apex.apex" in dotted else dotted
 
 
 def qualified(project: Project, module: Module, node: ast.AST) -> str | None:
@@ -61,8 +67,9 @@ def import_path(module: Module, alias: ast.alias) -> str:
     """The dotted path that one name of an import spells out, with its leading dots."""
     statement = module.statement(alias)
     if not isinstance(statement, ast.ImportFrom):
-        return alias.name
-    return "." * statement.level + ".".join(filter(None, [statement.module, alias.name]))
+        return without_clone(alias.name)
+    dotted = ".".join(filter(None, [statement.module, alias.name]))
+    return without_clone("." * statement.level + dotted)
 
 
 def _variable(

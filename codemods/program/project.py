@@ -193,6 +193,8 @@ class Project:
 
     def locate(self, importer: Path, dotted: str, level: int = 0) -> Path | None:
         """The file or folder that an import means, or None if it is not the project's."""
+        if ".apex.apex." in f".{dotted}.":  # A clone of apex is still the library.
+            return None
         parts = dotted.split(".") if dotted else []
         if level:
             folders = importer.parents

@@ -28,16 +28,16 @@ shown to train the same, only the import changes, to `amp_shim`, and APEX002 giv
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from codemods.findings import Finding, Options, Place
 from codemods.migration.imports import groups
+from codemods.migration.imports.catalogue import is_amp
+from codemods.migration.imports.uses import apex_imports
 from codemods.migration.plan import plan
 from codemods.program.module import Module
-from codemods.program.names import import_path, qualified, within
 from codemods.program.program import Program
 from codemods.program.project import Project
 
@@ -65,15 +65,9 @@ def _imports_in(project: Project, paths: Iterable[Path]) -> Iterator[Finding]:
 
 
 def _first_import(project: Project, module: Module) -> Iterator[Finding]:
-    imports = [a for a in module.nodes(ast.alias) if within(import_path(module, a), "apex")]
-    if not imports:
-        return  # An `amp` that another file hands on is reported at that file's import.
-    for alias in imports:
-        spelled = within(import_path(module, alias), "apex.amp")
-        if spelled and within(qualified(project, module, alias), "apex"):
-            yield module.finding(module.statement(alias), CODE, MESSAGE)
-            return
-    for node in module.named("amp"):
-        if qualified(project, module, node) == "apex.amp":
-            yield module.finding(node, CODE, MESSAGE)
+    for item in apex_imports(project, module):
+        if any(map(is_amp, item.gaps)):
+            uses = (use.node for use in item.uses if is_amp(use.dotted))
+            place = item.statement if is_amp(item.dotted) else next(uses)
+            yield module.finding(place, CODE, MESSAGE)
             return

@@ -17,10 +17,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
-from codemods.migration.parts import catalogue
-from codemods.migration.parts.groups import groups
-from codemods.migration.parts.plan import is_settled, plan
-from codemods.migration.parts.uses import is_amp
+from codemods.migration.imports import catalogue
+from codemods.migration.imports.tied import tied_imports
+from codemods.migration.parts.plan import plan
 from codemods.program.module import Module
 from codemods.program.program import Program
 
@@ -29,14 +28,14 @@ TRIGGERS = ("apex", *catalogue.EXTENSIONS)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    for group in groups(program, module):
-        if is_settled(group) or group.has_fallback:
+    for tied in tied_imports(program, module):
+        if tied.is_settled or tied.has_fallback:
             continue
-        if all(item.parts and not item.gaps for item in group.imports):
+        if all(item.parts and not item.gaps for item in tied.imports):
             continue
-        for item in plan(group, options._replace(fixing=False)).kept:
+        for item in plan(tied, options._replace(fixing=False)).kept:
             for gap in item.gaps:
-                if not is_amp(gap):
+                if not catalogue.is_amp(gap):
                     yield module.finding(item.statement, CODE, _message(gap))
             if not item.gaps and not item.parts:
                 message = "apex is imported here, and what it is needed for cannot be traced"

@@ -3,35 +3,32 @@
 NVIDIA removed `apex.parallel` and `apex.fp16_utils` together with amp. `apex.optimizers` and
 `apex.normalization` remain, but need a build of apex.
 
-A part goes to torch where the results are the same:
-
-| apex | torch | Only if |
-| --- | --- | --- |
-| `DistributedDataParallel` | torch's | each backward pass follows one forward pass, through it |
-| `SyncBatchNorm` | torch's | no code can tell the two classes apart |
-| `convert_syncbn_model` | `convert_sync_batchnorm` | it comes before any optimizer and freezing |
-| `FusedLayerNorm` | `nn.LayerNorm` | no code can tell the two classes apart |
-| `FusedAdam` | `AdamW` or `Adam` | weights are float32, and it loads no checkpoint |
-| `FusedSGD` | `SGD` | weights are float32, and its `zero_grad()` can keep the zeros |
-| `to_python_float(x)` | `x.item()` | `x` is not seen to be a list |
-| `clip_grad_norm` | `clip_grad_norm_` | |
-
-Everything else goes to the module of the same name in `amp_shim`, which keeps apex's arguments,
-results and checkpoints, and APEX002 says why. So does everything under `--to shim`.
+The import goes to the module of the same name in `amp_shim`, which keeps apex's arguments,
+results and checkpoints:
 
 ```python
 from apex.parallel import DistributedDataParallel as DDP
-
-model = DDP(model, delay_allreduce=True)
 ```
 
 becomes
 
 ```python
-from torch.nn.parallel import DistributedDataParallel as DDP
-
-model = DDP(model, broadcast_buffers=False, find_unused_parameters=True)
+from amp_shim.parallel import DistributedDataParallel as DDP
 ```
+
+torch's classes of the same purpose can train differently, with no error, so moving on to them is
+your decision. APEX002 names the difference:
+
+| apex | torch's counterpart |
+| --- | --- |
+| `DistributedDataParallel` | Skips parameters unfrozen later, and tracks one forward pass |
+| `convert_syncbn_model` | Keeps frozen layers frozen, and keeps the old parameters |
+| `FusedAdam` | `AdamW` counts steps for each parameter, and cannot load apex's checkpoints |
+| `FusedSGD` | `SGD` stops momentum and decay for a parameter that gets no gradient |
+
+`FusedLayerNorm` and `SyncBatchNorm` become `nn.LayerNorm` and `nn.SyncBatchNorm` if nothing could
+tell the classes apart: the project only ever calls them, and imports no library that might choose
+initialisation or weight decay by a layer's class.
 
 An import that nothing uses is removed. A `try` around the import is handled by what it does when
 apex is missing:
@@ -47,68 +44,94 @@ apex is missing:
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 from codemods.findings import FALLBACK, Finding, Fix, Options
-from codemods.migration.parts import catalogue
-from codemods.migration.parts.groups import groups
-from codemods.migration.parts.plan import Plan, is_settled, plan, program_for
-from codemods.migration.parts.swaps import carry_out
-from codemods.migration.parts.uses import apex_imports
+from codemods.migration.imports import catalogue
+from codemods.migration.imports.tied import tied_imports
+from codemods.migration.imports.uses import parts_of_shim
+from codemods.migration.parts import layers
+from codemods.migration.parts.plan import Plan, carry_out, plan, why_unchanged
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.program import Program
+from codemods.training.obstacle import Obstacle
 
 CODE = "APEX004"
-TRIGGERS = ("apex", *catalogue.EXTENSIONS)
+TRIGGERS = ("apex", "amp_shim", *catalogue.EXTENSIONS)
+#: How torch's counterpart differs, for those who want to move on to it.
+_DIFFERENCES = {
+    "DistributedDataParallel": "torch's wrapper is the same only if no parameter is unfrozen "
+    "later or used outside `forward`, and each backward pass follows one forward pass; if so, "
+    "use it, with `broadcast_buffers=False`",
+    "convert_syncbn_model": "`nn.SyncBatchNorm.convert_sync_batchnorm` is the same only if no "
+    "layer is frozen and no optimizer is made before it; if so, use it",
+    "FusedAdam": "`torch.optim.AdamW` with the same `weight_decay` is the same only if the weights "
+    "are float32, each gets a gradient in every step, and no checkpoint of apex's is loaded",
+    "FusedSGD": "`torch.optim.SGD` is the same only if the weights are float32, and `zero_grad` "
+    "is given `set_to_none=False`",
+    "to_python_float": "for a tensor, `item()` is the same",
+}
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
-    if options.fixing and apex_imports(program, module):
-        program = program_for(program)
-    for group in groups(program, program.add(module)):
-        if is_settled(group):
+    yield from _earlier_reasons(module, program, options)
+    for tied in tied_imports(program, module):
+        if tied.is_settled:
             continue
-        result = plan(group, options)
-        changed = [item for item in group.imports if item.parts or item in result.unused]
+        result = plan(tied, options)
+        changed = [item for item in tied.imports if item.parts or item in result.unused]
         if not changed:
             continue
         if parts := [part for i in changed if i not in result.unused for part in i.parts]:
             message = f"torch or amp_shim can replace {_listed(parts)}"
         else:
             message = f"{_listed([item.dotted for item in changed])} is imported and never used"
-        fix = None
-        if result.obstacle:
-            message += f"; {result.obstacle}"
-        elif len(result.kept) == len(group.imports):
-            message += f"; the same import also serves {(result.kept[0].gaps or ['other code'])[0]}"
+        if reason := why_unchanged(result, options):
+            yield module.finding(changed[0].statement, CODE, f"{message}; {reason}")
         else:
-            fix = _fix(result, options)
-        yield module.finding(changed[0].statement, CODE, message, fix)
+            yield module.finding(changed[0].statement, CODE, message, _fix(result, options))
 
 
 def _fix(result: Plan, options: Options) -> Fix:
-    patch = Patch(result.group.program)
-    for each in (result, *result.partners):
-        carry_out(each, patch)
-        patch.notes += _reasons(each, options)
-    replaced = (pair for found in result.to_torch.values() for pair in found.items())
-    done = [f"{use.dotted} is now torch.{new.name}" for use, new in replaced]
-    done += [f"{item.dotted} is now torch's" for item in result.to_torch if not item.uses]
+    patch = Patch(result.tied.program)
+    carry_out(result, patch)
+    patch.notes += _reasons(result, options)
+    uses = (use for item in result.to_torch for use in item.uses)
+    done = [f"{use.dotted} is now torch.nn.{layers.CLASSES[use.member]}" for use in uses]
     done += [f"{part} now comes from amp_shim" for item in result.to_shim for part in item.parts]
     done += [f"removed the unused import of {item.dotted}" for item in result.unused]
     return patch.finish("; ".join(dict.fromkeys(done)))
 
 
 def _reasons(result: Plan, options: Options) -> Iterator[Finding]:
-    program = result.group.program
+    program = result.tied.program
     for item, obstacle in result.to_shim.items():
-        why = obstacle or f"it has {_listed(item.parts or [item.dotted])}"
-        message = f"the project needs amp-shim at run time: {why}"
-        if not options.supports(2, 4):
-            message += "; amp-shim needs torch 2.4, which is newer than the target"
-        node = obstacle.node if obstacle else item.statement
-        yield program.module(node).finding(node, FALLBACK, message)
+        places: dict[str, ast.AST] = dict.fromkeys(item.parts, item.statement)
+        places |= {use.dotted: use.node for use in reversed(item.uses) if use.dotted in places}
+        for part, node in places.items():
+            node = obstacle.node if obstacle else node
+            yield program.module(node).finding(node, FALLBACK, _reason(part, obstacle, options))
+
+
+def _earlier_reasons(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    """Say again why the parts that an earlier run sent to the shim are there."""
+    before = program.project.original(module.path) or module.source
+    if options.fixing and options.to != "shim" and "amp_shim" in before.text:
+        first = {use.dotted: use.node for use in reversed([*parts_of_shim(module)])}
+        for part, node in first.items():
+            yield module.finding(node, FALLBACK, _reason(part, None, options))
+
+
+def _reason(part: str, obstacle: Obstacle | None, options: Options) -> str:
+    name = catalogue.split(part)[1] or part
+    message = f"the project needs amp-shim at run time for {name}"
+    if why := obstacle or _DIFFERENCES.get(name):
+        message += f": {why}"
+    if not options.supports(2, 4):
+        message += "; amp-shim needs torch 2.4, which is newer than the target"
+    return message
 
 
 def _listed(names: list[str]) -> str:

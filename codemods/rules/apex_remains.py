@@ -32,7 +32,7 @@ from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
 from codemods.migration.imports import dead_code, last_probes, mentions
-from codemods.migration.parts.uses import apex_imports
+from codemods.migration.imports.uses import apex_imports
 from codemods.program.module import Module
 from codemods.program.program import Program
 
@@ -43,7 +43,7 @@ TRIGGERS = ("apex", "APEX", "amp", "AMP")
 def tidy(before: Module, after: Module, program: Program, options: Options) -> Iterator[Finding]:
     for node, fix in dead_code.removals(before, after, program):
         yield after.finding(node, CODE, "this has no purpose any more", fix)
-    had, has = (apex_imports(program, program.add(module)) for module in (before, after))
+    had, has = (apex_imports(program.project, module) for module in (before, after))
     if len(has) < len(had):
         yield from last_probes.answer(program, CODE)
         yield from mentions.in_installers(program.project.root, after.path)

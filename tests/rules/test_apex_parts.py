@@ -4,75 +4,60 @@ from pathlib import Path
 
 import pytest
 
+import amp_shim
 from tests import harness
 
 CASES = Path(__file__).parent / "cases"
 CODES = ("APEX004", "APEX005")
-ADAM = "o = apex.optimizers.FusedAdam(p"
-DDP = "m = apex.parallel.DistributedDataParallel(net, delay_allreduce=True)\n"
-STEP = "m(x).sum().backward()\n"
-SCORER = "class Scorer:\n    def __call__(self, model):\n        return model(x)\n"
-CONVERT = "net = apex.parallel.convert_syncbn_model(net)\n"
 NORM = "apex.normalization.FusedLayerNorm"
+SYNC = "apex.parallel.SyncBatchNorm"
 
-#: Code for which torch's counterpart would differ, and words of the reason.
+#: Code for which torch's counterpart could differ, and words of the reason.
 NOT_TORCH = [
-    (f"{ADAM}, 0.1, False)", "not all named"),
-    (f"{ADAM}, **options)", "not all named"),
-    (f"{ADAM}, bias_correction=False)", "this `bias_correction`"),
-    (f"{ADAM}, adam_w_mode=mode)", "this `adam_w_mode`"),
-    (f"{ADAM}, max_grad_norm=1.0)", "this `max_grad_norm`"),
-    (f"{ADAM})\napex.optimizers.FP16_Optimizer(o)", "leaves the code"),
-    (f"{ADAM}, betas=(0, 0.9))", "not both floats"),
-    (f"def resume(it):\n    it.load_state_dict(saved)\n{ADAM})\nresume(o)", "cannot resume"),
-    (f"{ADAM})\nunknown.restore(o)", "leaves the code"),
-    (f"{ADAM})\nnet.half()", "half weights"),
-    (f"{ADAM})\nnet.to(torch.bfloat16)", "half weights"),
-    (f"from amp_shim import amp\n{ADAM})\namp.initialize(net, o)", "amp, which has not gone"),
-    (f"{ADAM})\no.param_groups[0]['step']", "no `step`"),
-    (f"{ADAM})\nisinstance(o, apex.optimizers.FusedAdam)", "can tell"),
-    ("o = apex.optimizers.FusedSGD(p, 1) if a else mine(p)\no.zero_grad()", "leaves zeros"),
-    ("apex.optimizers.FusedSGD(p, 1, wd_after_momentum=True)", "this `wd_after_momentum`"),
-    (f"{NORM}(3)\nisinstance(layer, torch.nn.LayerNorm)", "can tell"),
-    (f"torch.nn.LayerNorm(3)\nisinstance(layer, {NORM})", "would also match"),
-    (f"{NORM}(3)\ntype(layer).__name__ == 'LayerNorm'", "name of the layer's class"),
-    (f"import transformers\n{NORM}(3)\ntransformers.Trainer(net)", "this library"),
-    ("apex.contrib.optimizers.FusedAdam(p)", "nothing that does the same"),
-    (f"{NORM}(3, 1e-5, True, False)", "not all named"),
-    ("apex.normalization.FusedRMSNorm(3)", "nothing that does the same"),
-    ("layer = apex.parallel.SyncBatchNorm\nlayer(3, fuse_relu=True)", "this `fuse_relu`"),
-    (f"torch.optim.SGD(net.parameters())\n{CONVERT}", "misses apex's new layers"),
-    (f"import timm\nnet = Net()\ntimm.prepare(net)\n{CONVERT}", "may keep or freeze"),
-    (f"def freeze():\n    net.bn.weight.requires_grad = False\nfreeze()\n{CONVERT}", "freezing"),
-    (f"def convert(net):\n    {CONVERT}net.bn.eval()\nconvert(net)", "freezing"),
-    (DDP, "no training pass"),
-    (f"{DDP}with torch.no_grad():\n    m(x)", "no training pass"),
-    (f"{DDP}m.module.head(m(x)).sum().backward()", "past the wrapper"),
-    (f"net = make()\n{DDP}(m(x) + net(x)).sum().backward()", "past the wrapper"),
-    (f"{DDP}(m(x, 'a') + m(x, 'b')).sum().backward()", "several forward passes"),
-    (f"{DDP}for _ in steps:\n    x = m(x)\nx.backward()", "several forward passes"),
-    (f"{DDP}{SCORER}(m(x) + Scorer()(m)).backward()", "several forward passes"),
-    (f"{DDP}m(x).backward(retain_graph=True)", "only one backward pass"),
-    (f"{DDP}{STEP}m.disable_allreduce()", "no `disable_allreduce`"),
-    (f"{DDP}{STEP}torch.utils.checkpoint.checkpoint(f, x)", "checkpointing"),
-    (f"{DDP}{STEP}isinstance(m, apex.parallel.DistributedDataParallel)", "can tell"),
-    ("apex.parallel.DistributedDataParallel(net, gradient_average=False)", "`gradient_average`"),
-    ("apex.fp16_utils.to_python_float([1.0])", "may be a list"),
+    ("apex.optimizers.FusedAdam(p)", "a gradient in every step"),
+    ("apex.optimizers.FusedSGD(p, 1)", "set_to_none"),
+    ("apex.parallel.DistributedDataParallel(net)(x).sum().backward()", "unfrozen"),
+    ("apex.parallel.convert_syncbn_model(net)", "no layer is frozen"),
+    ("apex.normalization.FusedRMSNorm(3)", "for FusedRMSNorm"),
+    (f"{NORM}(3)\nisinstance(layer, torch.nn.LayerNorm)", "apart"),
+    (f"from torch.nn import LayerNorm as Norm\n{NORM}(3)\nNO_DECAY = [Norm]", "apart"),
+    (f"{NORM}(3)\ntype(layer).__name__ == 'LayerNorm'", "apart"),
+    (f"from some_library import train\ntrain({NORM}(3))", "apart"),
+    (f"isinstance(layer, {NORM})", "can tell"),
+    (f"layer = {SYNC}\nlayer(3, fuse_relu=True)", "can tell"),
+    (f"{NORM}(3, 1e-5, True, False)", "an option"),
+    (f"{SYNC}(3, **options)", "an option"),
 ]
 #: Code that comes near one of those.
 TORCH = [
-    f"{ADAM})\nnet.load_state_dict(saved)\ntorch.optim.lr_scheduler.StepLR(o, 1)",
-    f"{ADAM})\ns = torch.amp.GradScaler()\ntorch.autocast('cuda', torch.float16)\ns.step(o)",
-    f"{NORM}(3)\nisinstance(layer, (torch.nn.LayerNorm, {NORM}))",
-    f"{ADAM})\nx = x.float() if x.dtype == torch.float16 else x",
-    f"{NORM}(3)\n'LayerNorm' in type(layer).__name__",
-    f"import transformers\n{NORM}(3)\ntransformers.BertTokenizer()",
-    f"{CONVERT}net.bn.eval()\ntorch.optim.SGD(net.parameters())",
-    f"if test:\n    net.eval()\nelse:\n    {CONVERT}",
-    f"{DDP}{STEP}with torch.no_grad():\n    y = m.module.decode(m(x))\nm.module.state_dict()",
-    f"{DDP}{SCORER}{STEP}with torch.no_grad():\n    y = Scorer()(m.module)",
-    f"{DDP}for x in data:\n    y = m(x)\n    if y.isnan():\n        continue\n    y.backward()",
+    f"import numpy\n{NORM}(3, eps=0.1), torch.nn.LayerNorm(3)",
+    f"{SYNC}(3, 1e-3)\nif __name__ == '__main__':\n    isinstance(layer, torch.nn.Linear)",
 ]
+#: Ways to import from a clone of apex's repository, each with the name that it gives the package.
+FROM_A_CLONE = [
+    ("from apex import apex", "apex."),
+    ("from apex import apex as nv", "nv."),
+    ("import apex.apex", "apex.apex."),
+    ("import apex.apex.amp", "apex.apex."),
+    ("import apex.apex as apex", "apex."),
+    ("from apex.apex import amp, optimizers", ""),
+    ("import apex.apex.amp as amp\nimport apex.apex.optimizers as optimizers", ""),
+    ("from vendor.apex.apex import amp, optimizers", ""),
+]
+TRAINING = """\
+import torch
+{imports}
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 1)
+optimizer = {optimizer}(net.parameters(), 0.05)
+net, optimizer = {package}amp.initialize(net, optimizer, opt_level="O1", verbosity=0)
+for x in torch.randn(30, 8, 4):
+    loss = (net(x).float() - x[:, :1]).square().mean() / 2
+    optimizer.zero_grad()
+    with {package}amp.scale_loss(loss, optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+"""
 
 
 def fixed(root, code, **options):
@@ -93,7 +78,7 @@ def test_case(case, tmp_path):
 @pytest.mark.parametrize(("code", "reason"), NOT_TORCH)
 def test_the_shim_where_torch_differs(tmp_path, code, reason):
     text, reasons = fixed(tmp_path, code)
-    assert text.endswith(code.replace("apex.", "amp_shim.") + "\n")
+    assert text == f"import torch\nimport amp_shim as apex\n{code}\n"
     assert reason in reasons
 
 
@@ -107,16 +92,44 @@ def test_torch_where_nothing_differs(tmp_path, code):
     ("options", "reason"), [({"to": "shim"}, "needs amp-shim"), ({"device_type": "cpu"}, "the CPU")]
 )
 def test_options_that_rule_out_torch(tmp_path, options, reason):
-    text, reasons = fixed(tmp_path, CONVERT, **options)
-    assert "amp_shim.parallel.convert_syncbn_model" in text
+    text, reasons = fixed(tmp_path, f"{SYNC}(3)", **options)
+    assert "import amp_shim as apex" in text
     assert reason in reasons
+
+
+def test_a_class_test_in_a_file_that_nothing_imports(tmp_path):
+    files = {
+        "train.py": f"import apex\n{NORM}(3)\n",
+        "plugin.py": "import torch\nNO_DECAY = (torch.nn.LayerNorm,)\n",
+    }
+    result = harness.fix(tmp_path, files, CODES)
+    assert "amp_shim" in result.files["train.py"]
+    assert [(n.path.name, n.line) for n in result.notes] == [("plugin.py", 2)]
+
+
+@pytest.mark.parametrize(("imports", "package"), FROM_A_CLONE)
+@pytest.mark.parametrize(("to", "fused"), [("native", False), ("native", True), ("shim", True)])
+def test_a_clone_of_apex_in_the_project(tmp_path, imports, package, to, fused):
+    modules = ("__init__.py", "amp/__init__.py", "optimizers/__init__.py")
+    clones = (f"{home}apex/apex/{name}" for home in ("", "vendor/") for name in modules)
+    harness.write(tmp_path, dict.fromkeys(clones, "raise ImportError"))
+    optimizer = f"{package}optimizers.FusedSGD" if fused else "torch.optim.SGD"
+    files = {"train.py": TRAINING.format(imports=imports, package=package, optimizer=optimizer)}
+    assert "APEX001" in [finding.code for finding in harness.check(tmp_path, files, "APEX")]
+    result = harness.fix(tmp_path, files, "APEX", to=to, device_type="cpu")
+    assert result.remaining == []
+    assert ("amp_shim" in result.files["train.py"]) == fused
+    try:
+        assert harness.run(tmp_path, result.files)[0]["loss"] < 0.1
+    finally:
+        amp_shim.reset()
 
 
 def test_a_target_too_old_for_the_shim(tmp_path):
     shipped = {"a.py": "from apex.optimizers import FusedLAMB\nFusedLAMB(p)\n"}
     [left] = harness.fix(tmp_path, shipped, CODES, target_torch=(1, 13)).remaining
     assert "torch 2.4" in left.message
-    assert "torch 2.4" in fixed(tmp_path, CONVERT, target_torch=(1, 13))[1]
+    assert "torch 2.4" in fixed(tmp_path, "apex.parallel.LARC.LARC(o)", target_torch=(1, 13))[1]
 
 
 def test_what_still_speaks_of_apex_is_named(tmp_path):

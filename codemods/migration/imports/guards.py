@@ -27,6 +27,7 @@ _CATCHES = _IMPORT_ERRORS | {"Exception", "BaseException"}
 _EXITS = ("builtins.exit", "builtins.quit", "os._exit", "sys.exit")
 _IMPORTERS = ("builtins.__import__", "importlib.import_module")
 _SHELLS = ("os.system", "os.popen", "os.chdir", "pip.", "subprocess.")
+_PATHS = ("builtins.str", "os.getcwd", "os.path.", "pathlib.Path", "site.addsitedir", "sys.path.")
 #: Functions and methods of the standard library that show a message.
 _MESSAGES = _CATCHES | set(
     "critical debug error exception info print print_exc warn warning write".split()
@@ -150,7 +151,9 @@ def _cannot_fail(program: Program, statement: ast.stmt) -> bool:
             return True
         case ast.Expr(ast.Call(func) as call):
             is_message = last_name(call) in _MESSAGES and all(map(is_pure, arguments(call)))
-            return is_message or ".amp.register_" in program.qualified(func)
+            names = (program.qualified(inner.func) for inner in calls_under([statement]))
+            extends_path = all(name.startswith(_PATHS) for name in names)
+            return is_message or extends_path or ".amp.register_" in program.qualified(func)
     return isinstance(statement, ast.Import | ast.ImportFrom | ast.Global | ast.Pass)
 
 
@@ -189,9 +192,12 @@ def keeps_for_other_work(guard: Guard, patch: Patch) -> bool:
     return call is not None
 
 
-def reword_for_shim(guard: Guard, patch: Patch) -> None:
-    """Make the messages of a guard that now imports amp_shim ask for that."""
+def adapt_to_shim(guard: Guard, imports: Collection[ast.alias], patch: Patch) -> None:
+    """Drop a guard that only words the error, or else make its messages ask for amp-shim."""
     program = patch.program
+    if stops(program, guard.fallback) and not is_needed(program, guard, imports):
+        patch.add(Unwrap(guard.node))
+        return
     for text in _messages(guard):
         quote = program.module(text).text(text)[-1]
         patch.add(Replace(text, f"{quote}amp-shim is not installed{quote}"))

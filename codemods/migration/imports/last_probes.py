@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.findings import Finding
 from codemods.migration.imports import folding, guards, probes
-from codemods.migration.parts.groups import Group, groups
+from codemods.migration.imports.tied import TiedImports, tied_imports
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.names import within
@@ -21,13 +21,13 @@ _STAYS = (
 
 def answer(program: Program, code: str) -> Iterator[Finding]:
     modules = program.mentioning("apex")
-    found = [group for module in modules for group in groups(program, module)]
-    needs_apex = not all(group.is_probe or group.has_fallback for group in found)
+    found = [tied for module in modules for tied in tied_imports(program, module)]
+    needs_apex = not all(tied.is_probe or tied.has_fallback for tied in found)
     needs_apex |= any(_names_apex(program, module) for module in modules)
     for module in modules:
         answers = probes.in_module(program, module)
-        guarded = [group for group in found if group.module is module and _asks_for_apex(group)]
-        places = [*answers, *(group.imports[0].statement for group in guarded)]
+        guarded = [tied for tied in found if tied.module is module and _asks_for_apex(tied)]
+        places = [*answers, *(tied.imports[0].statement for tied in guarded)]
         if not places or module.path not in program.project.targets:
             continue
         if needs_apex:
@@ -49,15 +49,15 @@ def _names_apex(program: Program, module: Module) -> bool:
     )
 
 
-def _asks_for_apex(group: Group) -> bool:
-    return group.is_probe and all(item.dotted == "apex" for item in group.imports)
+def _asks_for_apex(tied: TiedImports) -> bool:
+    return tied.is_probe and all(item.dotted == "apex" for item in tied.imports)
 
 
-def _answered(program: Program, answers: dict[ast.expr, bool], guarded: list[Group]) -> Patch:
+def _answered(program: Program, answers: dict[ast.expr, bool], guarded: list[TiedImports]) -> Patch:
     patch = Patch(program)
-    for group in guarded:
-        aliases = [item.alias for item in group.imports]
-        for guard in group.guards:
+    for tied in guarded:
+        aliases = [item.alias for item in tied.imports]
+        for guard in tied.guards:
             if guards.is_needed(program, guard, aliases):
                 continue
             if not guards.other_work(program, guard.fallback):

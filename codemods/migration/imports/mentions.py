@@ -23,7 +23,8 @@ _INSTALLS_APEX = re.compile(
     | ^[^\#]*(?:git[\s+].*github\.com/nvidia/apex | (?:pip3?|conda)\s+install.*\bapex\b)
     """
 )
-_TEXT = "this text still speaks of apex"
+#: The message for prose, which changes nothing in how the code runs.
+TEXT = "this text still speaks of apex"
 _INSTALL = (
     "this installs apex; drop it once no import of apex is left (PyPI's `apex` is not NVIDIA's)"
 )
@@ -41,7 +42,7 @@ def in_module(module: Module) -> Iterator[Finding]:
         if isinstance(node.value, str) and " " in node.value and speaks_of_apex(node.value)
     }
     lines.update(line for (line, _), text in module.comments.items() if speaks_of_apex(text))
-    yield from (Finding(module.path, line, 1, _CODE, _TEXT) for line in lines)
+    yield from (Finding(module.path, line, 1, _CODE, TEXT) for line in lines)
     for line in range(1, len(source.lines) + 1):
         if speaks_of_apex(source.command(line) or ""):
             yield Finding(module.path, line, 1, _CODE, _INSTALL)

@@ -6,10 +6,10 @@ import ast
 from collections.abc import Collection, Sequence
 
 from codemods.migration.imports import guards
+from codemods.migration.imports.catalogue import is_apex
 from codemods.migration.imports.folding import is_tested
 from codemods.migration.imports.guards import Guard
 from codemods.migration.imports.uses import AmpFile, member_of_amp
-from codemods.migration.parts.catalogue import is_apex
 from codemods.program.calls import Calls
 from codemods.program.module import Module
 from codemods.program.program import Program

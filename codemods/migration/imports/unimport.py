@@ -5,10 +5,9 @@ from __future__ import annotations
 import ast
 
 from codemods.edits import Insert
-from codemods.migration.imports import folding, guards, probes
+from codemods.migration.imports import catalogue, folding, guards, probes
 from codemods.migration.imports.guards import Guard
 from codemods.migration.imports.uses import AmpFile
-from codemods.migration.parts import catalogue
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.scopes import bound_name
@@ -60,7 +59,7 @@ def _check_stand_in(program: Program, alias: ast.alias, node: ast.AST, is_tested
 
 def remove_imports(file: AmpFile, answers: dict[ast.expr, bool], patch: Patch) -> None:
     program = patch.program
-    keep_package(file, patch)
+    keep_package(file.shared_imports, patch)
     found = guards.guards_of(program, file.imports)
     kept = [guard for guard in found if guards.keeps_for_other_work(guard, patch)]
     for alias in file.imports:
@@ -89,10 +88,10 @@ def _remove_import(file: AmpFile, alias: ast.alias, patch: Patch) -> None:
             patch.remove(statement)
 
 
-def keep_package(file: AmpFile, patch: Patch) -> None:
+def keep_package(imports: list[ast.alias], patch: Patch) -> None:
     """Turn ``import apex.amp`` into ``import apex`` where the rest of apex is still needed."""
-    for alias in file.shared_imports:
-        patch.add(Insert(file.module.statement(alias), "import apex"))
+    for alias in imports:
+        patch.add(Insert(patch.program.statement(alias), "import apex"))
         patch.remove(alias)
 
 

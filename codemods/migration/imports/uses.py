@@ -1,35 +1,52 @@
-"""Find every place where a file imports or uses apex's amp, or the shim in its place."""
+"""A file's imports of apex, or of the shim in its place, and what it does with each."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from codemods.files.walk import is_apex_package
+from codemods.migration.imports import catalogue
+from codemods.migration.imports.catalogue import AMP, is_amp
 from codemods.program.module import Module
-from codemods.program.names import import_path, qualified, resolve, within
+from codemods.program.names import import_path, qualified, resolve, within, without_clone
 from codemods.program.project import Project
 from codemods.program.scopes import bound_name
-from codemods.program.syntax import is_load, last_name
-
-_PACKAGES = ("apex", "amp_shim")
-#: What apex holds beside amp.
-OTHER_PARTS = frozenset(
-    """RNN contrib fp16_utils fused_dense install mlp multi_tensor_apply normalization optimizers
-    parallel pyprof reparameterization transformer""".split()
-)
-_STAR_NAMES = frozenset(
-    """amp disable_casts float_function half_function init initialize load_state_dict master_params
-    promote_function register_float_function register_half_function register_promote_function
-    scale_loss state_dict""".split()
-)
+from codemods.program.syntax import is_load, is_store
 
 
-@dataclass(frozen=True)
-class Use:
-    """An expression that names amp itself (``member`` is empty) or one of its members."""
+class Use(NamedTuple):
+    """An expression that names a module of apex (``member`` is empty) or something in it."""
 
     node: ast.expr
     member: str
+    package: str = AMP
+
+    @property
+    def dotted(self) -> str:
+        return f"{self.package}.{self.member}" if self.member else self.package
+
+
+class Import(NamedTuple):
+    """One name of an import statement."""
+
+    alias: ast.alias
+    statement: ast.stmt
+    #: What it imports, without a final ``.*`` and without the folder of a clone.
+    dotted: str
+    uses: tuple[Use, ...]
+    #: What it reaches that amp_shim's other modules do not have, amp included.
+    gaps: tuple[str, ...]
+    #: What it reaches that they do have.
+    parts: tuple[str, ...]
+
+    @property
+    def binds_package(self) -> bool:
+        """``import apex`` and ``import apex.parallel`` both bind the top-level package."""
+        is_plain = isinstance(self.statement, ast.Import) and self.alias.asname is None
+        return self.alias.name != "*" and (is_plain or self.dotted == "apex")
 
 
 @dataclass(eq=False)
@@ -62,66 +79,66 @@ class AmpFile:
 def member_of_amp(name: str | None) -> str | None:
     """``scale_loss`` for ``apex.amp.scale_loss``, empty for amp itself, None for other names."""
     package, *parts = (name or "").split(".")
-    if package == "amp_shim" and not OTHER_PARTS.intersection(parts[:1]):
+    if package == "amp_shim" and not catalogue.OTHER_PARTS.intersection(parts[:1]):
         parts.insert(0, "amp")
-    if package not in _PACKAGES or parts[:1] != ["amp"]:
+    if package not in ("apex", "amp_shim") or parts[:1] != ["amp"]:
         return None
     return ".".join(part for part in parts if part not in ("amp", "frontend", "handle"))
 
 
+def apex_imports(project: Project, module: Module) -> list[Import]:
+    """The imports that name apex itself, or one of its compiled modules."""
+    aliases = [a for a in module.nodes(ast.alias) if catalogue.is_apex(import_path(module, a))]
+    if aliases and any(map(is_apex_package, project.folders_from(module.path.parent))):
+        return []
+    return [
+        _read(module, alias, meaning)
+        for alias in aliases
+        if (meaning := qualified(project, module, alias))
+    ]
+
+
+def parts_of_shim(module: Module) -> Iterator[Use]:
+    """The uses of the shim's other modules, by apex's names for them."""
+    for alias in module.nodes(ast.alias):
+        if within(spelled := import_path(module, alias), "amp_shim"):
+            is_plain = isinstance(module.parent(alias), ast.Import) and not alias.asname
+            uses = _uses(module, alias, "amp_shim" if is_plain else spelled.removesuffix(".*"))
+            yield from (use for use in uses if catalogue.is_provided(use.dotted))
+
+
 def scan(project: Project, module: Module) -> AmpFile | None:
+    """What a file does with amp, also where another file of the project hands it on."""
     file = AmpFile(module)
-    imported = {
-        alias: name
-        for alias in module.nodes(ast.alias)
-        if (name := _library_behind(project, module, alias))
-    }
+    imported = {a: name for a in module.nodes(ast.alias) if (name := _behind(project, module, a))}
     bound = {bound_name(alias) for alias in imported} | _modules_of_the_project(project, module)
-    has_star = "*" in module.index.top.bindings
-    for node in module.nodes(ast.Name):
-        if isinstance(node.ctx, ast.Load) and (
-            node.id in bound or (has_star and node.id in _STAR_NAMES)
-        ):
-            _note_use(project, file, node)
+    bound |= catalogue.AMP_NAMES if "*" in module.index.top.bindings else set()
+    for start in module.nodes(ast.Name):
+        if start.id in bound and is_load(start):
+            meaning = qualified(project, module, node := _with_attributes(module, start)[0])
+            if (member := member_of_amp(meaning)) is not None:
+                file.uses.append(Use(node, member))
+                file.on_apex |= not within(meaning, "amp_shim")
     is_for_amp = bool(file.uses)
-    for alias, name in imported.items():
-        spelled = import_path(module, alias)
-        if name not in _PACKAGES:
-            is_ours = member_of_amp(name) is not None
-            is_for_amp |= is_ours
+    for alias, meaning in imported.items():
+        item = _read(module, alias, meaning)
+        if meaning in ("apex", "amp_shim"):
+            is_ours = not item.parts and all(use.package == AMP for use in item.uses)
         else:
-            is_ours = _only_for_amp(module, alias)
-            if within(spelled, "apex.amp"):
-                is_for_amp = True
-                file.shared_imports += [] if is_ours else [alias]
+            is_ours = member_of_amp(meaning) is not None
+            is_for_amp |= is_ours
         file.imports += [alias] if is_ours else []
-        file.on_apex |= within(spelled, "apex.amp")
+        if is_amp(item.dotted):
+            file.shared_imports += [] if is_ours else [alias]
+            is_for_amp = file.on_apex = True
     return file if is_for_amp else None
 
 
-def _only_for_amp(module: Module, alias: ast.alias) -> bool:
-    """Whether the package that ``import apex`` or a star import binds serves no other end."""
-    package, *parts = alias.name.split(".")
-    if parts[:1] not in ([], ["amp"]):
-        return False
-    for node in module.nodes(ast.Name):
-        if package == "*":
-            if node.id in OTHER_PARTS and not module.bindings(node.id, node):
-                return False
-        elif is_load(node) and node.id == bound_name(alias):
-            member = last_name(module.parent(node))
-            if member in OTHER_PARTS or (package == "apex" and member != "amp"):
-                return False
-    return True
-
-
-def _library_behind(project: Project, module: Module, alias: ast.alias) -> str | None:
+def _behind(project: Project, module: Module, alias: ast.alias) -> str | None:
     spelled = import_path(module, alias)
-    if spelled.partition(".")[0] not in _PACKAGES and not (
-        "amp" in alias.name or "apex" in alias.name or alias.name in _STAR_NAMES
-    ):
+    if "amp" not in spelled and "apex" not in spelled and alias.name not in catalogue.AMP_NAMES:
         return None
-    name = qualified(project, module, alias)
+    name = qualified(project, module, alias) or ""
     return name if within(name, "apex") or within(name, "amp_shim") else None
 
 
@@ -137,13 +154,45 @@ def _modules_of_the_project(project: Project, module: Module) -> set[str | None]
     return found
 
 
-def _note_use(project: Project, file: AmpFile, name: ast.Name) -> None:
-    module = file.module
-    node: ast.expr = name
+def _read(module: Module, alias: ast.alias, meaning: str) -> Import:
+    """``meaning`` is what the import binds. For a star, it is the module."""
+    dotted = import_path(module, alias).removesuffix(".*")
+    uses = tuple(_uses(module, alias, meaning))
+    verdicts = {use: catalogue.gap(module, use.node, use.dotted) for use in uses}
+    gaps = [gap for gap in verdicts.values() if gap]
+    parts = [use.dotted for use in uses if not verdicts[use] and use.dotted != "apex"]
+    if catalogue.is_provided(dotted):
+        parts += [] if uses else [dotted]
+    elif not gaps and dotted != "apex":
+        gaps = [dotted]
+    distinct = (tuple(dict.fromkeys(names)) for names in (gaps, parts))
+    return Import(alias, module.statement(alias), dotted, uses, *distinct)
+
+
+def _uses(module: Module, alias: ast.alias, meaning: str) -> Iterator[Use]:
+    name = bound_name(alias) or ""
+    for start in module.nodes(ast.Name) if name == "*" else module.named(name):
+        if not isinstance(start, ast.Name) or is_store(start):
+            continue
+        bindings = module.bindings(start.id, start)
+        if name != "*" and alias in bindings:
+            yield _use(module, start, meaning)
+        elif name == "*" and not bindings and catalogue.is_exported(meaning, start.id):
+            yield _use(module, start, f"{meaning}.{start.id}")
+
+
+def _use(module: Module, start: ast.Name, meaning: str) -> Use:
+    node, attributes = _with_attributes(module, start)
+    dotted = without_clone(".".join([meaning, *attributes]))
+    if (member := member_of_amp(dotted)) is not None:
+        return Use(node, member)
+    package, member = catalogue.split(dotted.replace("amp_shim", "apex", 1))
+    return Use(node, member, package)
+
+
+def _with_attributes(module: Module, node: ast.expr) -> tuple[ast.expr, list[str]]:
+    attributes = []
     while isinstance(parent := module.parent(node), ast.Attribute):
         node = parent
-    meaning = qualified(project, module, node)
-    member = member_of_amp(meaning)
-    if member is not None:
-        file.uses.append(Use(node, member))
-        file.on_apex |= within(meaning, "apex")
+        attributes.append(parent.attr)
+    return node, attributes

@@ -6,16 +6,16 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from codemods.migration.imports import catalogue
 from codemods.migration.imports.guards import Guard, guard_of, guards_of, stops
-from codemods.migration.parts import catalogue
-from codemods.migration.parts.uses import Import, apex_imports
+from codemods.migration.imports.uses import Import, apex_imports
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.scopes import Function, bound_name
 from codemods.program.syntax import is_store, last_name
 
 
-class Group(NamedTuple):
+class TiedImports(NamedTuple):
     """Imports that share a statement, a variable or a guard, and so change together."""
 
     program: Program
@@ -36,15 +36,12 @@ class Group(NamedTuple):
         return [guard for guard in self.guards if not stops(self.program, guard.fallback)]
 
     @property
-    def names(self) -> set[str]:
-        return {bound_name(item.alias) or "" for item in self.imports}
-
-    @property
     def flags(self) -> set[str]:
         """What its guards assign or define, by which later code can tell how the import went."""
         nodes = [node for guard in self.soft_guards for node in ast.walk(guard.node)]
         defined = {node.name for node in nodes if isinstance(node, ast.ClassDef | Function)}
-        return (defined | set(map(last_name, filter(is_store, nodes)))) - self.names - {""}
+        defined.update(map(last_name, filter(is_store, nodes)))
+        return defined - {"", *map(bound_name, self.aliases)}
 
     @property
     def is_probe(self) -> bool:
@@ -67,6 +64,11 @@ class Group(NamedTuple):
             for name in (item.dotted, *(use.dotted for use in item.uses))
         )
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the code does the right thing both with a current apex and without one."""
+        return self.is_probe or (self.has_fallback and not self.uses_removed_part)
+
     def _falls_back(self, item: Import) -> bool:
         module, guard = self.module, guard_of(self.program, item.alias)
         if guard is None or guard not in self.soft_guards:
@@ -82,8 +84,8 @@ class Group(NamedTuple):
         )
 
 
-def groups(program: Program, module: Module) -> Iterator[Group]:
-    pending = apex_imports(program, module)
+def tied_imports(program: Program, module: Module) -> Iterator[TiedImports]:
+    pending = apex_imports(program.project, module)
     ties = {item.alias: _ties(program, item) for item in pending}
     while pending:
         members = [pending.pop(0)]
@@ -91,7 +93,8 @@ def groups(program: Program, module: Module) -> Iterator[Group]:
             joined = [other for other in pending if ties[other.alias] & ties[member.alias]]
             pending = [other for other in pending if other not in joined]
             members += joined
-        yield Group(program, module, tuple(sorted(members, key=lambda item: item.alias.lineno)))
+        members.sort(key=lambda item: item.alias.lineno)
+        yield TiedImports(program, module, tuple(members))
 
 
 def _ties(program: Program, item: Import) -> set[object]:

@@ -5,7 +5,24 @@ The names are spelled out because this package never imports amp_shim. A test co
 
 from __future__ import annotations
 
-from codemods.program.names import within
+import ast
+
+from codemods.program.module import Module
+from codemods.program.names import import_path, within
+from codemods.program.syntax import argument, is_constant
+
+AMP = "apex.amp"
+#: The names of amp that amp_shim has, and that a star import gives.
+AMP_NAMES = frozenset(
+    """_amp_state amp disable_casts float_function half_function init initialize load_state_dict
+    master_params promote_function register_float_function register_half_function
+    register_promote_function scale_loss state_dict""".split()
+)
+#: What apex holds beside amp.
+OTHER_PARTS = frozenset(
+    """RNN contrib fp16_utils fused_dense install mlp multi_tensor_apply normalization optimizers
+    parallel pyprof reparameterization transformer""".split()
+)
 
 _FP16_HELPERS = (
     "BN_convert_float FP16Model clip_grad_norm convert_module convert_network "
@@ -21,6 +38,7 @@ _NAMES = {
     "fp16_utils.fp16_optimizer": "FP16_Optimizer",
     "fp16_utils.fp16util": _FP16_HELPERS,
     "fp16_utils.loss_scaler": "DynamicLossScaler LossScaler to_python_float",
+    "multi_tensor_apply": "multi_tensor_applier",
     "normalization": "FusedLayerNorm FusedRMSNorm",
     "normalization.fused_layer_norm": "FusedLayerNorm FusedRMSNorm",
     "optimizers": "FP16_Optimizer FusedAdagrad FusedAdam FusedLAMB FusedNovoGrad FusedSGD",
@@ -54,6 +72,7 @@ EXTENSIONS = tuple(
     scaled_masked_softmax_cuda scaled_softmax_cuda scaled_upper_triang_masked_softmax_cuda syncbn
     xentropy_cuda""".split()
 )
+_KERNELS = ("_dummy_overflow_buf", "multi_tensor_adam", "multi_tensor_lamb", "multi_tensor_sgd")
 
 _REMOVED = (
     "apex.parallel",
@@ -89,17 +108,53 @@ def is_apex(dotted: str) -> bool:
     return dotted.partition(".")[0] in ("apex", *EXTENSIONS)
 
 
+def is_amp(dotted: str) -> bool:
+    return within(dotted, AMP)
+
+
 def split(dotted: str) -> tuple[str, str]:
-    """The longest provided module in a dotted name (or ``apex``), and the name that follows."""
+    """The longest provided module in a dotted name (or its first name), and what follows."""
     parts = dotted.split(".")
     ends = (n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in PROVIDED)
     end = next(ends, 1)
-    return ".".join(parts[:end]), "".join(parts[end : end + 1])
+    return ".".join(parts[:end]), ".".join(parts[end:])
 
 
 def is_provided(dotted: str) -> bool:
-    module, name = split(dotted)
-    return module in PROVIDED and (not name or name in PROVIDED[module])
+    module, member = split(dotted)
+    return module in PROVIDED and (not member or member.partition(".")[0] in PROVIDED[module])
+
+
+def is_exported(package: str, name: str) -> bool:
+    """Whether a star import of a package gives a name."""
+    if package == "apex":
+        return name == "amp" or name in OTHER_PARTS
+    return package in PROVIDED and (name in STAR_GAPS or name in PROVIDED[package])
+
+
+def gap(module: Module, node: ast.expr, dotted: str) -> str | None:
+    """What amp_shim lacks for one use. The bare package, as in ``if apex:``, lacks nothing."""
+    if dotted != "apex" and not is_provided(dotted):
+        return dotted
+    call = module.call_of(node)
+    if within(dotted, "apex.multi_tensor_apply"):  # The shim's only says that it is not available.
+        imported = (import_path(module, a).partition(".")[0] for a in module.nodes(ast.alias))
+        is_test = dotted.endswith(".available") and set(imported).isdisjoint(EXTENSIONS)
+        return None if is_test else dotted
+    if "optimizers" in dotted and _works_with_kernels(module):
+        return f"{dotted}'s kernel"
+    for item in call.keywords if call else ():
+        is_refused = item.arg in REFUSED_OPTIONS.get(split(dotted)[1], ())
+        if is_refused and not is_constant(item.value, False, None):
+            return f"{dotted}({item.arg}=...)"
+    return None
+
+
+def _works_with_kernels(module: Module) -> bool:
+    """Subclasses call the kernels, and wrappers of the early FusedAdam pass it gradients."""
+    steps = filter(None, map(module.call_of, module.named("step")))
+    passes_gradients = any(argument(step, "grads") or argument(step, "scale") for step in steps)
+    return passes_gradients or any(map(module.named, _KERNELS))
 
 
 def is_removed(dotted: str) -> bool:
