@@ -52,16 +52,20 @@ __all__ = [
 if TYPE_CHECKING:
     from amp_shim import contrib as contrib
     from amp_shim import fp16_utils as fp16_utils
+    from amp_shim import multi_tensor_apply as multi_tensor_apply
     from amp_shim import normalization as normalization
     from amp_shim import optimizers as optimizers
     from amp_shim import parallel as parallel
     from amp_shim.launcher import install as install
 else:
+    _REST_OF_APEX = (
+        "contrib fp16_utils multi_tensor_apply normalization optimizers parallel".split()
+    )
 
     def __getattr__(name: str) -> object:
         """Load the launcher and the rest of apex only for a script that uses them."""
         if name == "install":
             return importlib.import_module("amp_shim.launcher").install
-        if name in ("contrib", "fp16_utils", "normalization", "optimizers", "parallel"):
+        if name in _REST_OF_APEX:
             return importlib.import_module(f"amp_shim.{name}")
         raise AttributeError(f"module 'amp_shim' has no attribute {name!r}")

@@ -33,6 +33,8 @@ def install(change: Change) -> None:
     for fetcher in private.FETCHERS:
         change.replace(fetcher, "fetch", _within(_on_the_host, fetcher.fetch))
 
+    # Its argument is checked before any mode sees the call.
+    change.replace(Tensor, "record_stream", lambda *_: None)
     enter = private.DefaultDevice.__init__
     change.replace(private.DefaultDevice, "__init__", lambda s, d: enter(s, gpu.replaced(d)))
     set_type = torch.set_default_tensor_type
@@ -88,8 +90,6 @@ class _OnTheCpu(TorchFunctionMode):
                 return tensor.to(memory_format=kwargs.get("memory_format", torch.preserve_format))
             case "pin_memory", [Tensor() as tensor, *_]:
                 return tensor
-            case "record_stream", _:
-                return None
             case "to", [Tensor() as tensor, device, *rest]:
                 args = (tensor, gpu.replaced(device), *rest)
             case "_parse_to", [device, *rest]:  # Module.to

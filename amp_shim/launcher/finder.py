@@ -6,12 +6,14 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _PROVIDED = ("amp", "fp16_utils", "normalization", "optimizers", "parallel")
+# Ours are only parts of these, so an installed apex comes first.
+_PARTLY_PROVIDED = ("contrib", "multi_tensor_apply")
 # apex still ships these two, with more in them than we provide.
 _STILL_IN_APEX = ("normalization", "optimizers")
 # apex.amp was a package. Scripts import the same few names from these modules in it.
@@ -19,6 +21,8 @@ _AMP_MODULES = ("_amp_state", "amp", "frontend", "handle")
 # A real apex's own `optimizers` is imported as `apex._own_optimizers`, at the same depth, so that
 # its relative imports still work.
 _OWN = "_own_"
+# Every release of NVIDIA's apex has one of these.
+_MARKS = ("amp/handle.py", "multi_tensor_apply/multi_tensor_apply.py")
 
 # NVIDIA's apex has always had this version.
 _METADATA = {
@@ -34,7 +38,6 @@ _REPLACEMENTS = {
     "fp16_utils": "apex.amp.initialize with opt_level='O2'",
     "fused_dense": "torch.nn.Linear",
     "mlp": "torch.nn.Sequential with torch.nn.Linear layers",
-    "multi_tensor_apply": "torch._foreach_* operators, or torch.nn.utils.clip_grad_norm_",
     "normalization": "FusedLayerNorm or FusedRMSNorm",
     "optimizers": "torch.optim, or one of the five Fused optimizers",
     "parallel": "torch.distributed",
@@ -70,7 +73,10 @@ class ApexFinder:
             return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE_FOLDER)])
         if name == "apex":
             return _root_spec()
-        if package == "apex":
+        if (alias := _name_outside_clone(name, path)) is not None:
+            exists = alias == "apex" or importlib.import_module("importlib.util").find_spec(alias)
+            spec, inner = _alias_spec(name, alias) if exists else None, alias.partition(".")[2]
+        elif package == "apex":
             spec = _submodule_spec(inner, path)
         elif package == "amp_shim" and "apex." + inner.rpartition(".")[0] in sys.modules:
             # `from apex.parallel import Missing` looks for a module under the package's true name.
@@ -127,16 +133,35 @@ def _root_spec() -> ModuleSpec:
     spec = ModuleSpec("apex", _RootLoader(), origin=origin, is_package=True)  # type: ignore[arg-type]
     spec.has_location = True
     if other := _ask_others("apex", None):
-        spec.submodule_search_locations = list(other.submodule_search_locations or [])
+        spec.submodule_search_locations = _package_folders(other.submodule_search_locations or [])
     return spec
+
+
+def _package_folders(folders: Iterable[str]) -> list[str]:
+    """A clone of apex's repository has the package one level down."""
+    return [below if os.path.isdir(below := os.path.join(f, "apex")) else f for f in folders]
+
+
+def _name_outside_clone(name: str, path: Sequence[str] | None) -> str | None:
+    """``apex.amp`` for ``third_party.apex.apex.amp``, and so on, in a project with a copy."""
+    parts = name.split(".")
+    if "apex" not in parts[1:]:
+        return None
+    last = max(index for index, part in enumerate(parts) if part == "apex")
+    if last < len(parts) - 1:
+        package = sys.modules.get(".".join(parts[: last + 1]))
+        return ".".join(parts[last:]) if getattr(package, "__name__", "") == "apex" else None
+    # The clone may be a submodule that was never checked out. Otherwise, know apex by its files.
+    marks = (os.path.join(folder, "apex", mark) for folder in path or () for mark in _MARKS)
+    return "apex" if parts[-2] == "apex" or any(map(os.path.exists, marks)) else None
 
 
 def _submodule_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None:
     name, (top, *below) = f"apex.{inner}", inner.split(".")
     if top.startswith(_OWN) and not below:
         return _own_package_spec(name, top.removeprefix(_OWN))
-    if top == "contrib":
-        return _contrib_spec(inner, path)
+    if top in _PARTLY_PROVIDED:
+        return _partly_provided_spec(inner, path)
     if top not in _PROVIDED:
         return _ask_others(name, path)
     if (ours := _our_spec(inner)) is None and _own_source(inner) is not None:
@@ -144,8 +169,8 @@ def _submodule_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None
     return ours
 
 
-def _contrib_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    """An installed apex has far more here, so it comes first, unless it lacks its kernels."""
+def _partly_provided_spec(inner: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """An installed apex's module, unless that lacks its kernels, and otherwise ours."""
     is_ours = any(folder.startswith(_PACKAGE_FOLDER + os.sep) for folder in path or ())
     cannot_run = inner == "contrib.optimizers" and _ask_others("fused_adam_cuda", None) is None
     theirs = None if is_ours or cannot_run else _ask_others(f"apex.{inner}", path)
@@ -205,7 +230,9 @@ class _RootLoader(_Loader):
 
         def attribute(name: str) -> object:
             nonlocal has_run
-            if name in (*_PROVIDED, "contrib") or _ask_others(f"apex.{name}", module.__path__):
+            if name in (*_PROVIDED, *_PARTLY_PROVIDED, "apex") or _ask_others(
+                f"apex.{name}", module.__path__
+            ):
                 return importlib.import_module(f"apex.{name}")
             # A real apex's remaining modules import helpers from its __init__.
             if not has_run and (code := _own_code_naming("", name)):
@@ -227,15 +254,15 @@ class _AliasLoader(_Loader):
             module.__spec__.loader_state
         )
         inner = module.__name__.removeprefix("apex.")
-        if inner == "amp":
-            _make_amp_a_package(target)
+        if target.__name__ == "amp_shim.amp":
+            _make_amp_a_package(target, module.__name__)
         elif target.__name__.startswith("amp_shim.") and _own_source(inner):
             _fall_back_on_own(target, inner)
 
 
-def _make_amp_a_package(amp: ModuleType) -> None:
+def _make_amp_a_package(amp: ModuleType, name: str) -> None:
     # Filed ahead of time: importing `apex.amp._amp_state` would replace the object of that name.
-    sys.modules.update({f"apex.amp.{name}": amp for name in _AMP_MODULES})
+    sys.modules.update({f"{name}.{inner}": amp for inner in _AMP_MODULES})
     vars(amp)["__path__"] = []
     # Checkpoints of an FP16_Optimizer hold an instance of this class.
     scaler = sys.modules["apex.amp.scaler"] = ModuleType("apex.amp.scaler")

@@ -10,7 +10,6 @@ from types import ModuleType
 
 from amp_shim.launcher.finder import ApexFinder, after_import
 from amp_shim.launcher.local_rank import PARSERS
-from amp_shim.launcher.notes import explain
 
 # The variables that carry the launcher's options to each process.
 CPU, SAVE_MEMORY = "AMP_SHIM_CPU", "AMP_SHIM_SAVE_MEMORY"
@@ -44,7 +43,11 @@ def _stand_in_for_apex() -> None:
 def _explain_without_torch() -> None:
     """For a program that dies before it imports torch, as one with a syntax error does."""
     error = getattr(sys, "last_value", None)
-    if error is not None and not hasattr(sys, "ps1") and (note := explain(error)):
+    if error is None or hasattr(sys, "ps1"):
+        return
+    # By its path, since the package around it needs torch.
+    path = os.path.join(os.path.dirname(__file__), "notes.py")
+    if note := importlib.import_module("runpy").run_path(path)["explain"](error):
         print(f"\n{note}", file=sys.__stderr__, flush=True)
 
 
@@ -52,6 +55,7 @@ def _explain_with_torch(_: ModuleType) -> None:
     # A child process may run in another environment, with a torch that is too old for us.
     with contextlib.suppress(ImportError):
         importlib.import_module("amp_shim.oom").watch()
-        importlib.import_module("amp_shim.oom._fatal").register(explain)
+        notes = importlib.import_module("amp_shim.launcher.notes")
+        importlib.import_module("amp_shim.oom._fatal").register(notes.explain)
         importlib.import_module("amp_shim.launcher.notebook").explain_failed_cells()
         atexit.unregister(_explain_without_torch)

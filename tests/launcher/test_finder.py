@@ -87,7 +87,7 @@ def test_probes_and_missing_modules_need_no_torch(project, files):
 
         for statement, name, replacement in [
             ("from apex import pyprof", "apex.pyprof", "torch.profiler"),
-            ("from apex.multi_tensor_apply import x", "apex.multi_tensor_apply", "_foreach_"),
+            ("from apex.apex.mlp import MLP", "apex.mlp", "torch.nn.Sequential"),
             ("import apex.unheard_of", "apex.unheard_of", "does not provide it."),
         ]:
             try:
@@ -124,6 +124,51 @@ def test_contrib_optimizers_are_a_real_apexs_if_it_has_their_kernels(project, bu
         from apex.contrib.optimizers import FusedAdam
         assert (FusedAdam == "real") is {built}
     """)
+
+
+def test_multi_tensor_apply_can_be_imported_and_says_that_it_has_no_kernels(project):
+    project.check("""
+        import pytest
+        from apex.multi_tensor_apply import multi_tensor_applier
+
+        assert multi_tensor_applier.available is False
+        with pytest.raises(RuntimeError, match="_foreach_"):
+            multi_tensor_applier(None, None, [[]], 1.0)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("clone", "package", "checked_out"),
+    [
+        ("apex/apex", "apex.apex", True),
+        ("apex/apex", "apex.apex", False),
+        ("third_party/apex/apex", "third_party.apex.apex", False),
+        ("lib/apex", "lib.apex", True),
+    ],
+)
+def test_a_clone_inside_the_project_gives_the_shim(project, clone, package, checked_out):
+    names = ["__init__.py", "amp/__init__.py", "amp/handle.py", "parallel/__init__.py"]
+    files = {f"{clone}/{name}": "raise SystemExit('the clone ran')" for name in names}
+    project.write(files if checked_out else {f"{clone}/../README.md": ""})
+    project.check(f"""
+        from {package.rpartition(".")[0]} import apex
+        import {package}.amp._amp_state
+        from {package} import amp
+        from {package}.parallel.LARC import LARC
+        from {package}.parallel import DistributedDataParallel
+
+        import amp_shim, apex as plain
+
+        assert apex is plain and amp is apex.amp is {package}.amp is amp_shim.amp
+        assert amp._amp_state is amp_shim._amp_state
+        assert DistributedDataParallel is amp_shim.parallel.DistributedDataParallel
+        assert LARC is amp_shim.parallel.LARC.LARC
+    """)
+
+
+def test_another_module_called_apex_is_left_alone(project):
+    project.write({"agents/apex/__init__.py": "", "agents/apex/amp.py": "kind = 'own'"})
+    project.check("from agents.apex.amp import kind; assert kind == 'own'")
 
 
 def test_metadata_has_apex_except_in_a_given_folder(project):

@@ -1,13 +1,18 @@
 """Each error is provoked for real, so that a change in torch's wording fails here."""
 
+import re
+import shlex
+
 import pytest
 import torch
+from click.testing import CliRunner
 
 from amp_shim.launcher import notes
+from codemods import cli
 from codemods.rules import all_rules
 
 PRELUDE = """
-import argparse, io, torch
+import torch
 from torch import nn
 weight = nn.Parameter(torch.ones(2))
 hidden = weight * 2
@@ -41,7 +46,6 @@ CRASHES = [
     ("TORCH001", "torch.symeig(torch.eye(2))"),
     ("TORCH003", "hidden.cuda(0, async=True)"),
     ("TORCH003", "hidden.cuda(0,\n    async=True)"),
-    ("TORCH004", "f = io.BytesIO(); torch.save(argparse.Namespace(), f); f.seek(0); torch.load(f)"),
     ("TORCH005", "torch.cuda.amp.initialize"),
     ("TORCH006", "torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, verbose=True)"),
     ("TORCH006", "torch.stft(torch.ones(8), 4, window=torch.ones(4))"),
@@ -55,35 +59,90 @@ CRASHES = [
 ]
 
 
-def note_for(code):
-    names = {}
-    exec(PRELUDE, names)
-    try:
-        exec(code, names)
-    except Exception as error:
-        return notes.explain(error)
-    pytest.fail("The code ran.")
+@pytest.fixture
+def note_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AMP_SHIM_COMMAND", "python 'my train.py'")
+
+    def note_for(code):
+        script = tmp_path / "train.py"
+        script.write_text(PRELUDE + code)
+        try:
+            exec(compile(script.read_text(), script, "exec"), {})
+        except Exception as error:
+            return notes.explain(error)
+        pytest.fail("The code ran.")
+
+    return note_for
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="some of these still ran")
 @pytest.mark.parametrize(("rules", "code"), CRASHES)
-def test_the_note_names_the_rule_and_the_command(rules, code):
+def test_the_note_names_the_rule_and_the_line_and_its_command_leads_on(note_for, rules, code):
     note = note_for(code)
-    assert f"See {rules.replace(',', ' and ')}." in note
-    assert f" --select {rules} " in note.splitlines()[-1]
+    assert re.search(rf"See {rules.replace(',', ' and ')} at \S+train.py:\d+\.", note)
+    arguments = shlex.split(note.splitlines()[-1])[1:]
+    printed = CliRunner().invoke(cli.main, arguments).output
+    assert any(rule in printed for rule in rules.split(","))
+    assert "no findings" not in printed
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="the load still ran")
+@pytest.mark.parametrize("argument", ["", ", weights_only=True"])
+def test_a_refused_checkpoint_gets_its_line_its_class_and_the_next_command(note_for, argument):
+    code = (
+        f"import argparse; torch.save(argparse.Namespace(), 'c.pt')\ntorch.load('c.pt'{argument})"
+    )
+    note = note_for(code)
+    line = (PRELUDE + code).count("\n") + 1
+    assert f"train.py:{line} refused argparse.Namespace in c.pt." in note
+    again = "\n    TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 amp-shim python 'my train.py'"
+    assert note.endswith("there." if argument else again)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch.cuda.set_device(0)",
+        "hidden.cuda()",
+        "torch.ones(1, device='cuda')",
+        "torch.cuda.FloatTensor(1)",
+        "torch.cuda.Stream()",
+        "torch.Generator('cuda').seed()",
+        "torch.save(weight, 'w.pt'); torch.load('w.pt', 'cuda')",
+    ],
+)
+def test_a_call_of_cuda_without_a_gpu_leads_to_the_cpu_option(note_for, code):
+    assert note_for(code).endswith("\n    amp-shim --cpu python 'my train.py'")
+
+
+@pytest.mark.parametrize("code", ["import deform_conv_cuda", "import json._C"])
+def test_on_the_cpu_a_compiled_kernel_is_named_as_the_cause(note_for, monkeypatch, code):
+    assert note_for(code) is None
+    monkeypatch.setenv("AMP_SHIM_CPU", "1")
+    assert "--cpu cannot run it" in note_for(code)
 
 
 def test_every_note_is_tested_and_names_rules_that_exist():
-    named = {rules for _, rules, _, _ in notes.KNOWN_ERRORS}
+    named = {rules for _, rules, _ in notes.KNOWN_ERRORS}
     assert named == {rules for rules, _ in CRASHES}
     assert {code for rules in named for code in rules.split(",")} - all_rules().keys() == set()
 
 
 @pytest.mark.parametrize(
     "code",
-    ["weight += 1", "import torchvison", "hidden.rfft", "print 'async'", "{}['Half']", "1 / 0"],
+    [
+        "weight += 1",
+        "import torchvison",
+        "hidden.rfft",
+        "print 'async'",
+        "{}['Half']",
+        "1 / 0",
+        "torch.zeors",
+    ],
 )
-def test_other_errors_get_no_note(code):
+def test_other_errors_get_no_note(note_for, code):
     assert note_for(code) is None
 
 

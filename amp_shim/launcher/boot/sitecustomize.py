@@ -8,7 +8,7 @@ import os
 import sys
 
 # Each imports only those before it.
-_MODULES = ("finder", "local_rank", "notes", "startup")
+_MODULES = ("finder", "local_rank", "startup")
 
 
 def _install(folder):  # type: ignore[no-untyped-def]
