@@ -1,0 +1,119 @@
+"""One call of a block under torch's checkpointing, made safe to run twice."""
+
+import contextvars
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint
+
+from amp_shim.memory import _guard, _private
+from amp_shim.memory._arguments import Arguments, Copies
+from amp_shim.memory._obstacles import obstacle
+from amp_shim.memory._reach import Reach
+from amp_shim.memory._snapshot import Snapshot
+
+# TorchScript profiles a function's first calls, and saves and rounds otherwise after them.
+_WARM_UP_CALLS = 2
+_script_calls: Counter[Hashable] = Counter()
+
+
+class RecomputationError(RuntimeError):
+    """A block did not repeat its first run, so its gradients would be wrong."""
+
+
+class LeaveAlone(Exception):
+    """This call must run as it is. It has a reason to tell, unless later calls will be fine."""
+
+
+class Recomputation:
+    def __init__(
+        self,
+        name: str,
+        block: nn.Module,
+        call: Callable[..., Any],
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        copies: Copies,
+    ) -> None:
+        """``call`` takes the block and its arguments. Raises ``LeaveAlone``."""
+        self._arguments = Arguments(*arguments, copies)
+        if not self._arguments.tensors:  # As when torch.fx traces it.
+            raise LeaveAlone
+        reach = Reach(block, self._arguments.frozen, _private.global_forward_hooks())
+        if reason := obstacle(block, reach):
+            raise LeaveAlone(reason)
+        if _is_warming_up(reach, self._arguments.tensors):
+            raise LeaveAlone
+        self._name = f"{name} ({type(block).__name__})"
+        self._block, self._call = block, call
+        self._first_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = arguments
+        self._devices = {tensor.device for tensor in (*self._arguments.tensors, *reach.tensors)}
+        self._snapshot = Snapshot(reach)
+        self._context = contextvars.copy_context()
+        self._fingerprint: list[Tensor] | None = None
+
+    def run(self) -> Any:
+        # From these, torch learns whose generators and autocast settings to restore.
+        tokens = [torch.empty(0, device=each) for each in self._devices if each.type != "meta"]
+        with checkpoint.set_checkpoint_early_stop(True):
+            return checkpoint.checkpoint(self._run_block, *tokens, use_reentrant=False)
+
+    def _run_block(self, *tokens: Tensor) -> Any:
+        if self._first_arguments is None:
+            with self._snapshot.rewound():
+                return self._context.copy().run(self._run_again)
+        (args, kwargs), self._first_arguments = self._first_arguments, None
+        try:
+            result = self._call(self._block, *args, **kwargs)
+        finally:
+            self._snapshot.trim()
+            self._arguments.trim(self._snapshot.names_data)
+        self._fingerprint = _guard.fingerprint(result)
+        _save_last_tensor()
+        return result
+
+    def _run_again(self) -> None:
+        if self._snapshot.is_stale():
+            self._fail("its weights have been changed in place since")
+        args, kwargs = self._arguments.restore()
+        if self._fingerprint is None:  # The block itself is taking a gradient.
+            self._call(self._block, *args, **kwargs)
+            return
+        try:
+            result = self._call(self._block, *args, **kwargs)
+        except Exception as error:
+            if isinstance(error, MemoryError) or "memory" in str(error):
+                raise
+            self._fail("it took another path the second time", error)
+        _guard.compare(
+            self._fingerprint,
+            _guard.fingerprint(result),
+            lambda: self._fail("it gave another result the second time"),
+        )
+        _save_last_tensor()
+        self._fail("it took another path the second time")
+
+    def _fail(self, reason: str, cause: Exception | None = None) -> NoReturn:
+        raise RecomputationError(
+            f"--save-memory cannot recompute {self._name} for the backward pass: {reason}. Its "
+            "gradients would be wrong. Run without --save-memory, or keep what the block depends "
+            "on unchanged between its forward and backward passes."
+        ) from cause
+
+
+def _save_last_tensor() -> None:
+    """torch ends a second run at the last tensor that the first one saved.
+
+    With this one last, the whole block runs and can be compared. A second run that ends earlier
+    or goes on beyond it has saved other tensors than the first.
+    """
+    torch.zeros((), device="cpu", requires_grad=True).sin()
+
+
+def _is_warming_up(reach: Reach, inputs: list[Tensor]) -> bool:
+    types = tuple((tensor.device, tensor.dtype) for tensor in inputs)
+    keys = [(id(script), types, torch.is_autocast_enabled()) for script in reach.scripts]
+    _script_calls.update(keys)
+    return any(_script_calls[key] <= _WARM_UP_CALLS for key in keys)
