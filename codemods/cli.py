@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -258,9 +259,18 @@ def _report(outcome: Outcome, style: str, stdout_is_taken: bool) -> None:
 
 
 @contextmanager
-def _progress(files: int) -> Iterator[Callable[[], None]]:
+def _progress(files: int) -> Iterator[checking.Progress]:
     if files < checking.FILES_PER_WORKER or not streams.is_terminal(err=True):
-        yield lambda: None
+        yield lambda done: None
         return
-    with click.progressbar(length=files, label="Checking", file=sys.stderr, show_pos=True) as bar:
-        yield lambda: bar.update(1)
+    start = time.monotonic()
+    with click.progressbar(
+        range(files),
+        label="Checking",
+        file=sys.stderr,
+        show_pos=True,
+        show_eta=False,  # Following a training script takes a time that no count foretells.
+        item_show_func=lambda _: f"{time.monotonic() - start:.0f} s",
+        update_min_steps=0,
+    ) as bar:
+        yield bar.update

@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from codemods.findings import FileError, Finding, Fix, Options, blamed_on
+from codemods.findings import FileError, Finding, Fix, Options, blamed_on, join
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.project import Project
@@ -19,6 +19,8 @@ from codemods.rules import Rule
 
 # A worker costs about as much to start as this many files do to check.
 FILES_PER_WORKER = 100
+#: Takes the number of files that were just checked, which is 0 while other work goes on.
+Progress: TypeAlias = Callable[[int], None]
 
 
 class Checked(NamedTuple):
@@ -34,7 +36,7 @@ class Checker(NamedTuple):
     options: Options
 
     def files(
-        self, paths: Iterable[Path], jobs: int = 1, progress: Callable[[], None] = lambda: None
+        self, paths: Iterable[Path], jobs: int = 1, progress: Progress = lambda done: None
     ) -> dict[Path, Checked]:
         """With several ``jobs``, a fix may come without its edits: see ``lacks_edits``."""
         paths = sorted(paths)
@@ -46,7 +48,7 @@ class Checker(NamedTuple):
         rest = ((path, self.file(path)) for path in paths if path not in done)
         for path, checked in chain(from_workers, rest):
             done[path] = checked
-            progress()
+            progress(1)
         return done
 
     def file(self, path: Path) -> Checked:
@@ -68,7 +70,14 @@ class Checker(NamedTuple):
         if original and any(rule.tidy for rule in rules):
             before = Module(original)
             checks |= {r.code: partial(r.tidy, before, module, program) for r in rules if r.tidy}
-        return self._run(path, checks)
+        findings, errors = self._run(path, checks)
+        unasked = {rule.code for rule in rules if rule.only_reports}
+        return Checked([self._withheld(f) if f.code in unasked else f for f in findings], errors)
+
+    def _withheld(self, finding: Finding) -> Finding:
+        offer = f"; --select {finding.code} makes the fix, which changes how the script trains"
+        parts = join(finding.parts, offer) if finding.fix and self.options.fixing else finding.parts
+        return replace(finding, parts=parts, fix=None)
 
     def program(self) -> Checked:
         """Run the rules that check the whole program."""

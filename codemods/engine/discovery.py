@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +16,8 @@ from codemods.engine.settings import Settings, SettingsFiles
 from codemods.files.walk import Walker, repository_of
 from codemods.findings import FileError
 from codemods.program.project import Project
+
+_MARKS_OF_A_TOP = (".gitignore", "LICENSE", "pyproject.toml", "requirements.txt", "setup.py")
 
 
 class Discovery(NamedTuple):
@@ -39,8 +44,10 @@ def discover(arguments: Iterable[Path], overrides: Mapping[str, Any]) -> Discove
         for path in _distinct(paths, excludes, seen):
             nearest = files.above(path.parent)
             targets[nearest[0].settings if nearest else Settings()].append(path)
+        is_whole = repository_of(root) or root in map(_folder, named)
+        own = walk if is_whole else partial(_around_packages, walk, named)
         for settings, group in targets.items():
-            found.projects.append((Project(root, group, walk), _overridden(settings, overrides)))
+            found.projects.append((Project(root, group, own), _overridden(settings, overrides)))
         for folder, reason in walk.unreadable.items():
             if not excludes.hold_for(folder / "*"):
                 found.errors.append(FileError(folder, f"cannot be listed: {reason}"))
@@ -69,7 +76,7 @@ def _distinct(paths: Iterable[Path], excludes: Excludes, seen: set[Path]) -> Ite
 def _by_root(arguments: Iterable[Path]) -> dict[Path, list[Path]]:
     """A root inside another one joins it, so that a file is never in two projects."""
     paths = sorted({Path(os.path.abspath(argument)) for argument in arguments})
-    folders = {path: path if path.is_dir() else path.parent for path in paths}
+    folders = {path: _folder(path) for path in paths}
     roots = {folder: _root(folder) for folder in set(folders.values())}
     distinct = set(roots.values())
     named = defaultdict(list)
@@ -79,6 +86,10 @@ def _by_root(arguments: Iterable[Path]) -> dict[Path, list[Path]]:
     return named
 
 
+def _folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
 def _root(folder: Path) -> Path:
     """The repository around a folder: code there may share an ``initialize`` with code here."""
     if repository := repository_of(folder):
@@ -86,3 +97,31 @@ def _root(folder: Path) -> Path:
     while os.path.isfile(folder / "__init__.py") and folder != folder.parent:
         folder = folder.parent
     return folder
+
+
+def _around_packages(walk: Walker, named: Iterable[Path], root: Path) -> list[Path]:
+    """The named packages, and whatever lies beside them and imports them.
+
+    Many a project has an ``__init__.py`` at its top, and then its neighbours are other projects.
+    """
+    names = {path.relative_to(root).parts[0] for path in named}
+    files = [file for name in sorted(names) for file in walk(root / name)]
+    tops = {n for n in names if any(os.path.exists(root / n / mark) for mark in _MARKS_OF_A_TOP)}
+    pending = [name for name in sorted(names - tops) if name.isidentifier()]
+    beside: dict[str, list[Path]] = defaultdict(list)
+    for file in walk(root) if pending else ():
+        if (name := file.relative_to(root).parts[0]) not in names:
+            beside[name].append(file)
+    for package in pending:
+        for name in [name for name in beside if any(_imports(f, package) for f in beside[name])]:
+            files += beside.pop(name)
+            pending.append(name.removesuffix(".py"))
+    return files
+
+
+def _imports(file: Path, package: str) -> bool:
+    """By its text, which may be a notebook's."""
+    pattern = rf"\b(?:from|import)[ \t]+(?:[\w., ]+,\s*)?{re.escape(package)}\b"
+    with suppress(OSError):
+        return bool(re.search(os.fsencode(pattern), file.read_bytes()))
+    return False

@@ -35,6 +35,8 @@ class Kind(IntEnum):
     REASON = auto()
     FIXED = auto()
     NOTE = auto()
+    #: A comment or a message that still speaks of apex.
+    MENTION = auto()
     OPEN = auto()
     ERROR = auto()
 
@@ -58,6 +60,8 @@ class Change(NamedTuple):
     root: Path
     before: Source
     after: Source
+    #: Why it changes, apart from the fixes that are listed under its own name.
+    purposes: Sequence[str] = ()
 
 
 class Outcome(NamedTuple):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from codemods.engine import noqa
-from codemods.engine.checking import Checker
+from codemods.engine.checking import Checker, Progress
 from codemods.engine.outcome import Result
 from codemods.engine.rounds import Rounds
 from codemods.files import limits
@@ -20,7 +22,7 @@ def check(
     rules: Sequence[Rule],
     options: Options,
     jobs: int = 1,
-    progress: Callable[[], None] = lambda: None,
+    progress: Progress = lambda done: None,
 ) -> Result:
     checker = Checker(project, rules, options._replace(fixing=False))
     with limits.room_for_trees():
@@ -37,20 +39,42 @@ def migrate(
     rules: Sequence[Rule],
     options: Options,
     jobs: int = 1,
-    progress: Callable[[], None] = lambda: None,
+    progress: Progress = lambda done: None,
     *,
     as_written: bool = True,
 ) -> Result:
     """Lines in the result are those of the new text, or else of the text that it started from."""
     rounds = Rounds(Checker(project, rules, options))
     with limits.room_for_trees():
-        rounds.fix_program()
-        still_changing = rounds.fix_files(jobs, progress)
-        result = rounds.result(as_written)
+        with _heartbeat(progress):
+            rounds.fix_program()
+        rounds.check_files(jobs, progress)
+        with _heartbeat(progress):
+            still_changing = rounds.fix_files()
+            result = rounds.result(as_written)
     cause = "was left as it is, because a bug in amp-migrate keeps its fixes from coming to an end"
     tied = (path for group in result.groups if still_changing & set(group) for path in group)
     withdraw(result, {path: FileError(path, cause) for path in tied}, project, rules, options)
     return result
+
+
+@contextmanager
+def _heartbeat(progress: Progress) -> Iterator[None]:
+    """Show life during work that has no count. No process may be forked meanwhile."""
+    is_over = threading.Event()
+
+    def beat() -> None:
+        with suppress(OSError):  # The terminal was closed.
+            while not is_over.wait(0.5):
+                progress(0)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def withdraw(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from codemods.engine import fixing, noqa, validation
-from codemods.engine.checking import Checked, Checker, lacks_edits
+from codemods.engine.checking import Checked, Checker, Progress, lacks_edits
 from codemods.engine.history import Dated, History
 from codemods.engine.outcome import Result
 from codemods.files.notebook import file_of
@@ -46,9 +46,11 @@ class Rounds:
             if not (applied.sources and applied.postponed):
                 return
 
-    def fix_files(self, jobs: int, progress: Callable[[], None]) -> set[Path]:
-        """Make the other fixes. Gives the files that were still changing after the last round."""
+    def check_files(self, jobs: int, progress: Progress) -> None:
         self._checked = self._checker.files(self._project.targets, jobs, progress)
+
+    def fix_files(self) -> set[Path]:
+        """Make the other fixes. Gives the files that were still changing after the last round."""
         stale = {path for path, checked in self._checked.items() if lacks_edits(checked)}
         for _ in range(_MAX_ROUNDS):
             self._checked |= self._checker.files(stale)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from codemods.engine import discovery, line_length, passes
+from codemods.engine.checking import Progress
 from codemods.engine.outcome import Change, Entry, Kind, Mode, Outcome, Result
 from codemods.engine.settings import Settings
 from codemods.files import storage
 from codemods.files.notebook import Notebook, Script, file_of
 from codemods.files.source import Cell, Source
 from codemods.findings import FALLBACK, MIGRATION, FileError, Finding, Message, Place, render
-from codemods.migration.parts.plan import does_without_apex
+from codemods.migration.imports import catalogue, mentions
+from codemods.migration.parts.plan import needs_apex
 from codemods.program.imports import files_importing
 from codemods.program.project import Project
 
@@ -31,7 +34,7 @@ def analyse(
     found: discovery.Discovery,
     mode: Mode,
     jobs: int = 1,
-    progress: Callable[[], None] = lambda: None,
+    progress: Progress = lambda done: None,
 ) -> list[Run]:
     runs = []
     for project, settings in found.projects:
@@ -78,8 +81,9 @@ def outcome(found: discovery.Discovery, runs: Sequence[Run], mode: Mode) -> Outc
     entries |= {
         Entry(error.path, 1, None, 1, "", error.cause, Kind.ERROR) for error in found.errors
     }
+    purposes = _purposes(runs)
     changes = [
-        Change(run.project.root, *change)
+        Change(run.project.root, *change, purposes.get(change[0].path, ()))
         for run in runs
         for change in _file_changes(run, run.result.changes).values()
     ]
@@ -89,23 +93,31 @@ def outcome(found: discovery.Discovery, runs: Sequence[Run], mode: Mode) -> Outc
         files=sum(len(set(map(file_of, run.project.targets))) for run in runs),
         entries=sorted(entries, key=lambda entry: entry._replace(cell=entry.cell or Cell(0, 0))),
         changes=sorted(changes, key=lambda change: change.before.path),
-        importers={n: _importers(runs, n) for n in ("amp_shim", "apex")} if is_migration else {},
+        importers=_importers(runs) if is_migration else {},
         copies_of_apex=sorted(found.copies_of_apex),
     )
 
 
-def _importers(runs: Sequence[Run], package: str) -> list[Path]:
+def _importers(runs: Sequence[Run]) -> dict[str, list[Path]]:
     """Projects can share files, and only the one that has a file as its target sees its edits."""
     targets = {path for run in runs for path in run.project.targets}
-    return sorted(
-        {
-            file_of(path)
-            for run in runs
-            for path in files_importing(run.project, package)
-            if path in run.project.targets or path not in targets
-            if package != "apex" or not does_without_apex(run.project, path)
-        }
-    )
+    found: dict[str, set[Path]] = {"amp_shim": set(), "apex": set()}
+    for project in (run.project for run in runs):
+        naming = {p for word in ("apex", *catalogue.EXTENSIONS) for p in project.containing(word)}
+        others = targets - project.targets
+        found["amp_shim"].update(set(files_importing(project, "amp_shim")) - others)
+        found["apex"].update(path for path in naming - others if needs_apex(project, path))
+    return {package: sorted(set(map(file_of, paths))) for package, paths in found.items()}
+
+
+def _purposes(runs: Sequence[Run]) -> dict[Path, list[str]]:
+    """Why each file is changed by the fixes that are reported under another file."""
+    found: dict[Path, dict[str, None]] = defaultdict(dict)
+    for finding in (finding for run in runs for finding in run.result.fixed):
+        assert finding.fix is not None
+        for path in {*finding.edits, *finding.fix.new_files} - {finding.path}:
+            found[file_of(path)][finding.fix.purposes.get(path, finding.fix.summary)] = None
+    return {path: list(reasons) for path, reasons in found.items()}
 
 
 def _file_changes(run: Run, paths: Iterable[Path]) -> dict[Path, tuple[Source, Source]]:
@@ -138,8 +150,7 @@ class _Entries:
             yield self._entry(finding, _kind_of_fix(finding), finding.fix.summary)
         for note in result.notes:
             if not self._run.settings.ignores(note.code):
-                kind = Kind.REASON if note.code == FALLBACK else Kind.NOTE
-                yield self._entry(note, kind, note.parts)
+                yield self._entry(note, _kind_of_note(note), note.parts)
         for finding in result.remaining:
             yield self._entry(finding, Kind.OPEN, finding.parts)
         for error in result.errors.values():
@@ -168,6 +179,12 @@ class _Entries:
 
     def _source(self, path: Path) -> Source | None:
         return self._sources.get(path) or next(self._run.project.readable([path]), None)
+
+
+def _kind_of_note(note: Finding) -> Kind:
+    if note.code == FALLBACK:
+        return Kind.REASON
+    return Kind.MENTION if note.message == mentions.TEXT else Kind.NOTE
 
 
 def _kind_of_fix(finding: Finding) -> Kind:

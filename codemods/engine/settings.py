@@ -50,7 +50,8 @@ class Settings(NamedTuple):
     @property
     def rules(self) -> list[Rule]:
         chosen = (rule for code, rule in all_rules().items() if code.startswith(self.select or ""))
-        return [rule for rule in chosen if not self.ignores(rule.code)]
+        kept = (rule for rule in chosen if not self.ignores(rule.code))
+        return [r._replace(only_reports=r.changes_results and not self.select) for r in kept]
 
     def ignores(self, code: str) -> bool:
         """Where ``select`` and ``ignore`` both match, the longer prefix wins."""

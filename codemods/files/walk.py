@@ -12,6 +12,9 @@ from codemods.files.ignores import Ignores, in_folder
 
 SUFFIXES = (".py", ".pyw", ".ipynb")
 _INSTALLED = frozenset({"__pycache__", "dist-packages", "node_modules", "site-packages"})
+_SHEBANG = re.compile(
+    rb"(?:\xef\xbb\xbf)?#!(?:[^\n]*[/ \t])?(?:python[\d.]*|uv run|torchrun)(?:\s|$)"
+)
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 
 
@@ -80,9 +83,17 @@ class Walker:
 
 def _is_code(entry: os.DirEntry[str]) -> bool:
     """Names with a leading dot are editors' locks and the metadata that macOS leaves."""
-    if not entry.name.lower().endswith(SUFFIXES) or entry.name.startswith("."):
+    name = entry.name.lower()
+    if name.startswith(".") or ("." in name and not name.endswith(SUFFIXES)):
         return False
-    return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+    is_file = os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+    return is_file and ("." in name or _has_shebang(entry))
+
+
+def _has_shebang(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError), open(entry, "rb", buffering=0) as file:
+        return bool(_SHEBANG.match(file.read(256)))
+    return False
 
 
 def repository_of(folder: Path) -> Path | None:

@@ -15,7 +15,7 @@ from codemods.files.walk import repository_of
 from codemods.report.text import printable, shown_path
 from codemods.rules import all_rules
 
-_NOTES = (Kind.REASON, Kind.NOTE)
+_NOTES = (Kind.REASON, Kind.NOTE, Kind.MENTION)
 
 
 def as_json(outcome: Outcome) -> str:

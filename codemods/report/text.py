@@ -9,7 +9,7 @@ from pathlib import Path
 
 from click import style
 
-from codemods.engine.outcome import FIXES, Entry, Kind, Outcome
+from codemods.engine.outcome import FIXES, Change, Entry, Kind, Outcome
 from codemods.report.patch import folder_of_patch
 
 _SECTIONS = (
@@ -34,7 +34,8 @@ def findings(outcome: Outcome) -> Iterator[str]:
     for title, colour, kinds in _SECTIONS:
         yield from _section(title, list(_merged(outcome.of_kind(*kinds), colour)))
     title = "Changed files" if outcome.mode == "write" else "Files that would change"
-    yield from _section(title, [_path(change.before.path) for change in outcome.changes])
+    yield from _section(title, list(map(_changed, outcome.changes)))
+    yield from _mentions(outcome.of_kind(Kind.MENTION))
     yield from _dependencies(outcome)
     if outcome.mode == "diff" and (folder := folder_of_patch(outcome)) != Path.cwd():
         yield f"Apply the patch in {_path(folder)}."
@@ -60,6 +61,18 @@ def _merged(entries: Sequence[Entry], colour: str) -> Iterator[str]:
         yield from (f"  also {_place(entry)}:{entry.column}" for entry in others)
 
 
+def _changed(change: Change) -> str:
+    remarks = [] if change.before.exists else ["new"]
+    remarks += map(printable, change.purposes)
+    return _path(change.before.path) + (f" ({'; '.join(remarks)})" if remarks else "")
+
+
+def _mentions(entries: Sequence[Entry]) -> Iterator[str]:
+    if entries:
+        places = _first_of(list(map(_place, entries)))
+        yield f"Comments or messages still speak of apex (APEX003): {places}."
+
+
 def _dependencies(outcome: Outcome) -> Iterator[str]:
     if not outcome.importers:
         return
@@ -73,9 +86,12 @@ def _dependencies(outcome: Outcome) -> Iterator[str]:
         yield f"{subject} needs neither apex nor amp-shim."
 
 
-def _some(paths: Sequence[Path], limit: int = 3) -> str:
-    names = ", ".join(map(_path, paths[:limit]))
-    return f"{names} and {len(paths) - limit} more" if paths[limit:] else names
+def _some(paths: Sequence[Path]) -> str:
+    return _first_of(list(map(_path, paths)))
+
+
+def _first_of(names: Sequence[str], limit: int = 3) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
 def errors(outcome: Outcome) -> Iterator[str]:

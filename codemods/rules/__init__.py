@@ -29,6 +29,10 @@ class Rule(NamedTuple):
     tidy: Callable[[Module, Module, Program, Options], Iterable[Finding]] | None = None
     #: Whether a ``noqa`` comment that names no code silences the rule.
     obeys_bare_noqa: bool = True
+    #: Whether its fix changes the results of code that runs, and so has to be asked for.
+    changes_results: bool = False
+    #: Whether such a fix is left out of this run.
+    only_reports: bool = False
 
     @property
     def is_note(self) -> bool:
@@ -59,6 +63,7 @@ def all_rules() -> dict[str, Rule]:
                 check_program=getattr(module, "check_program", None),
                 tidy=getattr(module, "tidy", None),
                 obeys_bare_noqa=getattr(module, "OBEYS_BARE_NOQA", True),
+                changes_results=getattr(module, "CHANGES_RESULTS", False),
             )
         )
     return {rule.code: rule for rule in sorted(rules, key=lambda rule: rule.code)}

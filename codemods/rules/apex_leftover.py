@@ -1,8 +1,9 @@
 """The code needs a part of apex that neither torch nor `amp_shim` replaces as it stands.
 
-These are compiled modules such as `amp_C`, `apex.multi_tensor_apply`, `apex.contrib`,
-`apex.transformer` and a few more, and the options that `amp_shim` refuses, such as
-`FusedAdam(master_weights=True)`. The project still depends on apex until they are rewritten.
+These are compiled modules such as `amp_C`, also where `import_module` loads them, calls of
+`multi_tensor_applier`, most of `apex.contrib`, `apex.transformer` and a few more, and the options
+that `amp_shim` refuses, such as `FusedAdam(master_weights=True)`.
+The project still depends on apex until they are rewritten.
 
 ```python
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
@@ -18,7 +19,7 @@ from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
 from codemods.migration.imports import catalogue
-from codemods.migration.imports.tied import tied_imports
+from codemods.migration.imports.tied import imports_by_name, tied_imports
 from codemods.migration.parts.plan import plan
 from codemods.program.module import Module
 from codemods.program.program import Program
@@ -28,6 +29,10 @@ TRIGGERS = ("apex", *catalogue.EXTENSIONS)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    for call, name in imports_by_name(program, module):
+        is_replaceable = name == "apex" or catalogue.is_amp(name) or catalogue.is_provided(name)
+        advice = f"{name} is imported by its name; write an import statement, and run again"
+        yield module.finding(call, CODE, advice if is_replaceable else _message(name))
     for tied in tied_imports(program, module):
         if tied.is_settled or tied.has_fallback:
             continue

@@ -46,5 +46,5 @@ def tidy(before: Module, after: Module, program: Program, options: Options) -> I
     had, has = (apex_imports(program.project, module) for module in (before, after))
     if len(has) < len(had):
         yield from last_probes.answer(program, CODE)
-        yield from mentions.in_installers(program.project.root, after.path)
+        yield from mentions.in_installers(program.project, after.path)
         yield from () if has else mentions.in_module(after)

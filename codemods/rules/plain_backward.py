@@ -18,9 +18,10 @@ scaler.scale(penalty).backward()
 scaler.step(optimizer)
 ```
 
-The fix is made where the function has one scaler and reads no gradient itself. A plain backward
-pass in the branch that runs without the scaler, for another optimizer, or whose gradients are
-zeroed before the step is not reported.
+The fix changes how a working script trains, so it needs `--select AMP003`. It is made where the
+function has one scaler and reads no gradient itself. A plain backward pass in the branch that runs
+without the scaler, for another optimizer, or whose gradients are zeroed before the step is not
+reported.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP003"
 TRIGGERS = scalers.TRIGGERS
+CHANGES_RESULTS = True
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

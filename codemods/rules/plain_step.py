@@ -18,8 +18,9 @@ scaler.step(optimizer)
 scaler.update()
 ```
 
-The fix is made where the only step comes straight after the backward pass. A plain step in the
-branch that runs without the scaler, or after `unscale_`, is not reported.
+The fix changes how a working script trains, so it needs `--select AMP002`. It is made where the
+only step comes straight after the backward pass. A plain step in the branch that runs without the
+scaler, or in place of the scaler's after `unscale_`, is not reported.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP002"
 TRIGGERS = scalers.TRIGGERS
+CHANGES_RESULTS = True
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:

@@ -20,8 +20,9 @@ clip_grad_norm_(model.parameters(), 1.0)
 scaler.step(optimizer)
 ```
 
-The fix is made for one of torch's own clips that runs once before the only step. It changes how
-the model trains: settings that were tuned with the fault may need tuning again.
+The fix changes how a working script trains, so it needs `--select AMP001`: settings that were tuned
+with the fault may need tuning again. It is made for one of torch's own clips that runs once before
+the only step.
 
 `unscale_` may run only once a step. To clip after every micro-batch, multiply the threshold by
 `scaler.get_scale()`; code that corrects for the scale in this way is not reported.
@@ -42,6 +43,7 @@ from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP001"
 TRIGGERS = scalers.TRIGGERS
+CHANGES_RESULTS = True
 _UNSCALING = (Kind.UNSCALE, Kind.SCALER_STEP, Kind.UNKNOWN)
 
 

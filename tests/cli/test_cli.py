@@ -5,16 +5,17 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from codemods.edits import Insert, Replace
-from codemods.engine import checking
+from codemods.engine import checking, discovery
 from codemods.engine import passes as engine
 from codemods.findings import Finding, Fix, Options
 from codemods.report import reference
-from codemods.rules import all_rules
+from codemods.rules import Rule, all_rules
 from tests.toy_rules import PAIR, plan_with
 
 COMMAND = [sys.executable, "-c", "from codemods.cli import main; main()"]
@@ -171,7 +172,7 @@ def test_summary_states_each_message_once_and_lists_every_changed_file(folder):
         "    also a.py:3:1\n"
         "    also b.py:1:1\n"
         "  a.py:2:1: TEST002 other\n\n"
-        "Changed files:\n  main.py\n  other.py\n\n"
+        "Changed files:\n  main.py\n  other.py (paired)\n\n"
         "Checked 4 files, changed 2 (1 fix), 4 findings left.\n"
     )
 
@@ -319,3 +320,46 @@ def test_the_code_that_is_read_never_runs(folder):
     folder.run(".")
     assert "new()" in folder.read("a.py")
     assert set(folder.snapshot()) == {"a.py", "b.py", "setup.py"}
+
+
+def test_text_about_apex_takes_one_line(folder):
+    folder.write({"a.py": APEX + "x = 1  # as with apex\n" * 30})
+    [line] = [line for line in folder.run(".").stdout.splitlines() if "APEX003" in line]
+    assert line.endswith("a.py:1, a.py:2, a.py:3 and 27 more.")
+
+
+def test_a_compiled_module_still_needs_apex(folder):
+    folder.write({"a.py": APEX, "b.py": "import amp_C\namp_C.scale()\n"})
+    assert "still needs apex" in folder.run(".").stdout.splitlines()[-3]
+
+
+@pytest.mark.parametrize(
+    ("code", "step"),
+    [
+        ("AMP001", "torch.nn.utils.clip_grad_norm_(p, 1)\nscaler.step(o)\nscaler.update()"),
+        ("AMP002", "o.step()"),
+        ("AMP003", "extra.backward()\nscaler.step(o)\nscaler.update()"),
+    ],
+)
+def test_a_fix_that_changes_training_has_to_be_selected(folder, code, step):
+    start = "import torch\no = torch.optim.SGD(p)\nscaler = torch.amp.GradScaler()\n"
+    script = f"{start}scaler.scale(loss).backward()\n{step}\n"
+    folder.write({"a.py": script})
+    result = folder.run(".")
+    assert (result.exit_code, folder.read("a.py")) == (1, script)
+    assert f"--select {code} makes the fix" in result.stdout
+    assert folder.run("--select", code, ".").exit_code == 0
+    assert folder.read("a.py") != script
+
+
+def test_progress_goes_on_during_the_work_on_a_whole_program(folder):
+    folder.write({"a.py": "x = 1\n"})
+    has_beaten = threading.Event()
+
+    def slow(program, options):
+        assert has_beaten.wait(60)
+        return []
+
+    [project] = discovery.projects([folder.path])
+    rule = Rule("TEST009", "slow", "", check_program=slow)
+    assert not engine.migrate(project, [rule], Options(), 1, lambda done: has_beaten.set()).errors

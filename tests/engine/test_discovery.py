@@ -230,3 +230,28 @@ def test_wrong_settings_stop_the_run(folder, name, text, message):
     assert name in result.stderr
     assert message in result.stderr
     assert folder.read("a.py") == OLD
+
+
+def test_scripts_without_a_suffix(folder):
+    python = {"bin/a": "#!/usr/bin/env python3", "b": "#! /opt/bin/python3.9 -u\r", "c": "#!python"}
+    others = {"d": "#!/bin/sh", "e": "# python", "f": "#!/opt/python/bin/perl", "g.txt": "#!python"}
+    folder.write({name: f"{line}\n{OLD}" for name, line in (python | others).items()})
+    assert folder.flagged(".") == sorted(python)
+
+
+@pytest.mark.parametrize(("where", "path"), [("mine", "."), (".", "mine")])
+def test_the_neighbours_of_a_package_count_only_if_they_import_it(folder, monkeypatch, where, path):
+    (folder.path / ".git").rmdir()
+    folder.write(
+        {
+            "mine/__init__.py": "from apex import amp\n",
+            "other/run.py": "import amp_shim\n",
+            "other/setup.sh": "pip install apex\n",
+            "loose.py": "import apex.parallel\napex.parallel.LARC\n",
+        }
+    )
+    monkeypatch.chdir(where)
+    assert "needs neither apex nor amp-shim" in (said := folder.run("--diff", path).stderr)
+    assert "other" not in said
+    folder.write({"other/main.py": "import os, mine\n"})
+    assert "run.py" in folder.run("--diff", path).stderr

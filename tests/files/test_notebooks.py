@@ -195,3 +195,17 @@ def test_a_notebook_without_python_is_clean(folder, text):
     folder.write({"a.ipynb": text})
     assert folder.run(".").exit_code == 0
     assert folder.read("a.ipynb") == text
+
+
+@pytest.mark.parametrize("magic", ["%time  # note", "%timeit -n 1 # note", "%prun\t#"])
+def test_a_timing_magic_that_holds_only_a_comment(folder, magic):
+    folder.write({"a.ipynb": notebook(f"{magic}\nold()")})
+    assert folder.run(".").exit_code == 0
+    assert folder.read("a.ipynb") == notebook(f"{magic}\nnew()")
+
+
+@pytest.mark.parametrize("magic", ["%%time", "%%capture out", "%%writefile lib.py"])
+def test_a_cell_magic_keeps_a_body(folder, magic):
+    folder.write({"a.ipynb": notebook(f"{magic}\nfrom apex import amp\n", "x = 1")})
+    assert folder.run(".").exit_code == 0
+    assert folder.read("a.ipynb") == notebook(f"{magic}\npass\n", "x = 1")

@@ -111,7 +111,7 @@ def test_ctrl_c_waits_for_the_group(folder, monkeypatch, name, call):
         signal.signal(signal.SIGINT, previous)
     assert folder.snapshot() == PAIRED
     assert result.exit_code == 130
-    assert "Changed files:\n  main.py\n  other.py\n" in result.stdout
+    assert "Changed files:\n  main.py\n  other.py (paired)\n" in result.stdout
     assert result.stderr == "Interrupted. The run changed 2 files: main.py, other.py.\n"
 
 

@@ -87,7 +87,8 @@ class Script(_Joined):
         codes = {}
         for cell, text in zip(self.cells, self._parted(), strict=True):
             start = _body_start(cell)
-            codes[cell.number] = cell.code[:start] + _like(cell.code[start:], text)
+            body = _not_empty(text) if cell.code[start:].strip() else text
+            codes[cell.number] = cell.code[:start] + _like(cell.code[start:], body)
         return codes
 
     def _lines_above(self, cell: CodeCell) -> int:
@@ -187,6 +188,8 @@ class Notebook(_Joined):
         return "".join([*pieces, self.raw[end:]])
 
     def _code_of_cells(self) -> dict[int, str]:
+        if self.text == _join(self._texts):
+            return {cell.number: cell.code for cell in self.cells}
         texts = self._parted()
         try:
             codes = self.magics.restore(texts)
@@ -201,13 +204,18 @@ class Notebook(_Joined):
         }
 
 
+def _not_empty(body: str) -> str:
+    """IPython refuses a cell magic that has nothing below it."""
+    return body if body.strip() else "pass"
+
+
 def _like(old: str, new: str) -> str:
     """Give new code the edges of the old, whatever joining and editing have left there."""
     if new == f"{old}\n":
         return old
     if opening := _CELL_MAGIC.match(old):  # It only works at the top, above any new code.
         magic = re.escape(opening[1].rstrip())
-        new = opening[1] + re.sub(rf"(?m)^[ \t]*{magic}\s*?\n", "", new, count=1)
+        new = opening[1] + _not_empty(re.sub(rf"(?m)^[ \t]*{magic}\s*?\n", "", new, count=1))
     core = old.strip("\r\n")
     head, tail = old.partition(core)[::2] if core else ("", "")
     return head + new.strip("\r\n") + tail

@@ -117,10 +117,11 @@ class Magics:
     def _stand_in(self, magic: str, is_statement: bool) -> str:
         """The statement after ``%time`` stays in sight: it may be the forward pass."""
         timed = _TIMED.match(magic)
-        if is_statement and timed and "\n" not in magic and _is_python(magic[timed.end() :]):
+        code = magic[timed.end() :] if timed and is_statement and "\n" not in magic else ""
+        if timed and code.strip()[:1] not in ("", "#") and _is_python(code):
             comment = f"  # {MARK}timed_{len(self._prefixes)}__"
             self._prefixes[comment] = timed.group()
-            return magic[timed.end() :] + comment
+            return code + comment
         if re.match(rf"!|%?(?:{_SHELL_LINES})\b", magic):
             return self._call(magic, _words(" ".join(re.findall(r"\{[^{}]*\}|\$\w+", magic))))
         return self._call(magic, _words(re.sub(r"^%+\w+", "", magic)))

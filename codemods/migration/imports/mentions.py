@@ -10,6 +10,7 @@ from pathlib import Path
 
 from codemods.findings import Finding
 from codemods.program.module import Module
+from codemods.program.project import Project
 
 _CODE = "APEX003"
 _WORD = re.compile(r"(?i)(?<![a-z_])apex(?![a-z_])")
@@ -48,10 +49,12 @@ def in_module(module: Module) -> Iterator[Finding]:
             yield Finding(module.path, line, 1, _CODE, _INSTALL)
 
 
-def in_installers(root: Path, script: Path) -> Iterator[Finding]:
+def in_installers(project: Project, script: Path) -> Iterator[Finding]:
     """Look in each folder from a migrated script up to the root of its project."""
-    folders = [folder for folder in script.parents if folder.is_relative_to(root)]
+    folders = [folder for folder in script.parents if folder.is_relative_to(project.root)]
     for path in {path for folder in folders for name in _INSTALLERS for path in folder.glob(name)}:
+        if path.parent not in folders and not set(path.parent.glob("*.py")) <= set(project.paths):
+            continue  # Another project.
         with suppress(OSError):
             lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
             for number, line in enumerate(lines, start=1):

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from codemods.migration.imports import catalogue
 from codemods.migration.imports.guards import Guard, guard_of, guards_of, stops
 from codemods.migration.imports.uses import Import, apex_imports
+from codemods.program.calls import Calls
 from codemods.program.module import Module
-from codemods.program.program import Program
+from codemods.program.program import Program, spelled
 from codemods.program.scopes import Function, bound_name
-from codemods.program.syntax import is_store, last_name
+from codemods.program.syntax import argument, is_store, last_name
 
 
 class TiedImports(NamedTuple):
@@ -95,6 +96,19 @@ def tied_imports(program: Program, module: Module) -> Iterator[TiedImports]:
             members += joined
         members.sort(key=lambda item: item.alias.lineno)
         yield TiedImports(program, module, tuple(members))
+
+
+def imports_by_name(program: Program, module: Module) -> Iterator[tuple[ast.Call, str]]:
+    """Each ``import_module("amp_C")`` and the like that the program cannot do without."""
+    names = (node for word in ("import_module", "__import__") for node in spelled(module, word))
+    for call in filter(None, map(module.call_of, names)):
+        guard, given = guard_of(program, call), argument(call, "name", 0)
+        if given is None or (guard and not stops(program, guard.fallback)):
+            continue
+        for source in program.nearby.cached(Calls).sources(given):
+            name = str(source.value) if isinstance(source, ast.Constant) else ""
+            if catalogue.is_apex(name) and not program.project.locate(module.path, name):
+                yield call, name
 
 
 def _ties(program: Program, item: Import) -> set[object]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from codemods.findings import Options
 from codemods.migration.imports import catalogue, guards, probes
 from codemods.migration.imports.catalogue import is_amp
-from codemods.migration.imports.tied import TiedImports, tied_imports
+from codemods.migration.imports.tied import TiedImports, imports_by_name, tied_imports
 from codemods.migration.imports.to_shim import replace_imports, shim_import
 from codemods.migration.imports.uses import Import, apex_imports
 from codemods.migration.parts import layers
@@ -34,12 +34,16 @@ class Plan:
     kept: list[Import] = field(default_factory=list)
 
 
-def does_without_apex(project: Project, path: Path) -> bool:
-    """Whether a file that imports apex has a fallback for all that it takes from it."""
+def needs_apex(project: Project, path: Path) -> bool:
+    """Whether a file takes something from apex, and has no fallback for it."""
     program, module = Program(project, [path]), project.try_module(path)
-    found = list(tied_imports(program, program.add(module))) if module else []
+    if module is None:
+        return "apex" in project.source(path).text
+    found = list(tied_imports(program, program.add(module)))
     gaps = (gap for tied in found for item in tied.imports for gap in item.gaps)
-    return bool(found) and all(tied.is_settled for tied in found) and not any(map(is_amp, gaps))
+    if any(imports_by_name(program, module)) or any(map(is_amp, gaps)):
+        return True
+    return not all(tied.is_settled for tied in found)
 
 
 def plan(tied: TiedImports, options: Options) -> Plan:
