@@ -1,4 +1,4 @@
-"""A float16 tensor is filled with a number that float16 cannot hold.
+"""A float16 tensor meets a number that float16 cannot hold.
 
 Under autocast, products and linear layers return float16, whose range ends at 65504. Masking such
 scores with `-1e9` raises `value cannot be converted to type at::Half without overflow`.
@@ -17,28 +17,35 @@ scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min)
 The rule covers `masked_fill`, `index_fill`, `fill_`, `full_like` and `new_full` on the result of
 such an operation, in a program that uses float16 autocast, apex or `amp_shim`. `torch.finfo` of a
 float32 tensor counts as too large. There is no fix: a sum with the new value may overflow in turn.
+
+At the other end, anything below 3e-8 is zero in float16. So `x / (spread + 1e-8)` and
+`torch.log(p.clamp(min=1e-12))` give NaN or infinity where they were meant to prevent it, with no
+error. Such a constant is reported where the result is a divisor, or goes into a logarithm or a
+root. Call `.float()` on the tensor first.
 """
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import permutations
 
 from codemods.findings import Finding, Options
 from codemods.program import constants
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.reaching import reaching
-from codemods.program.syntax import (
-    argument,
-    receiver,
-)
+from codemods.program.syntax import argument, last_name, receiver
 from codemods.torch_api import precision
 from codemods.training.dtypes import Dtypes, Kind
 
 CODE = "AMP008"
-TRIGGERS = ("fill", "full")
+TRIGGERS = ("fill", "full", "torch", "e-", "eps", "EPS")
 _FLOAT_MAX = 3.4e38
+#: Half the smallest float16, which is the largest number that rounds to zero.
+_VANISHES = 2**-25
+#: They, or their gradients, are infinite at zero.
+_POLES = ("log", "log10", "log2", "reciprocal", "rsqrt", "sqrt")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
@@ -59,6 +66,63 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
                     f"torch.finfo(tensor.dtype).{'min' if size < 0 else 'max'} of this very tensor"
                 )
                 yield module.finding(call, CODE, message)
+    for node, tensor, margin in _margins(module):
+        size = constants.number(program, margin) if _reaches_pole(program, node) else None
+        if size and 0 < size <= _VANISHES and _is_half(dtypes, tensor):
+            message = (
+                f"{size:g} is zero in float16, so under mixed precision it does not keep this "
+                "value from zero; call .float() on the tensor first"
+            )
+            yield from () if dtypes.is_tested(node) else [module.finding(node, CODE, message)]
+
+
+def _margins(module: Module) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:
+    """Each sum or clamp that may keep a tensor from zero, with the tensor and the constant."""
+    for node in module.nodes(ast.BinOp):
+        for tensor, margin in permutations([node.left, node.right]):
+            if isinstance(node.op, ast.Add) and _may_be_tiny(margin):
+                yield node, tensor, margin
+    for name in ("clamp", "clamp_", "clamp_min", "clamp_min_", "clip"):
+        for call in filter(None, map(module.call_of, module.named(name))):
+            is_function = last_name(receiver(call)) == "torch"
+            clamped = argument(call, "input", 0) if is_function else receiver(call)
+            floor = argument(call, "min", int(is_function))
+            if clamped and floor and _may_be_tiny(floor):
+                yield call, clamped, floor
+
+
+def _may_be_tiny(node: ast.expr) -> bool:
+    """To follow every name in every sum would take longer than all other rules together."""
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, float) and node.value <= _VANISHES
+    is_name = isinstance(node, ast.Name | ast.Attribute)
+    return is_name and any(word in last_name(node).lower() for word in ("eps", "small", "tiny"))
+
+
+def _reaches_pole(program: Program, node: ast.expr) -> bool:
+    parent = program.parent(node)
+    targets = parent.targets if isinstance(parent, ast.Assign) else []
+    reads = (r for t in targets if isinstance(t, ast.Name) for r in program.references(t))
+    values = (r for r in reads if isinstance(r, ast.Name) and reaching(program, r) == targets)
+    for value in (node, *values):
+        match program.parent(value):
+            case ast.BinOp(_, ast.Div(), divisor) | ast.AugAssign(_, ast.Div(), divisor):
+                if divisor is value:
+                    return True
+            case ast.Attribute() | ast.Call() as use if last_name(use) in _POLES:
+                return True
+    return False
+
+
+def _is_half(dtypes: Dtypes, node: ast.expr) -> bool:
+    """Autocast leaves `std` and `var` in float16, which apex widened."""
+    if not (isinstance(node, ast.Call) and last_name(node) in precision.FLOAT_UNDER_APEX):
+        return dtypes.is_half(node)
+    is_function = dtypes.program.qualified(node.func).startswith("torch.")
+    tensor = argument(node, "input", 0) if is_function else receiver(node)
+    if tensor is None or not dtypes.is_half(tensor):
+        return False
+    return not any(region.is_apex for region in dtypes.regions(tensor))
 
 
 def _size(program: Program, value: ast.expr) -> float | None:

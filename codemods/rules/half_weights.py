@@ -10,25 +10,29 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scaler = torch.amp.GradScaler("cuda")
 ```
 
-Drop the `.half()`, or the `dtype=torch.float16` that the model is built with. Nothing is reported
-where weights are frozen or cast back. There is no fix, since inputs may be halved to match.
+Drop the `.half()`, or the `dtype=torch.float16` that the model or one of its layers is built with.
+Nothing is reported where weights are frozen or cast back. There is no fix, since inputs may be
+halved to match.
 """
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.findings import Finding, Options
 from codemods.program.calls import Calls
 from codemods.program.module import Module
 from codemods.program.origins import Instance
-from codemods.program.program import Program
+from codemods.program.program import Program, closure
 from codemods.program.scopes import Function
 from codemods.program.syntax import (
     argument,
+    arguments,
     is_store,
     last_name,
+    parts,
     position,
     receiver,
 )
@@ -40,6 +44,10 @@ from codemods.training.order.timeline import Timeline, timelines
 
 CODE = "AMP011"
 TRIGGERS = scalers.TRIGGERS
+_WITH_WEIGHTS = re.compile(
+    r"torch\.nn\.(?:Bilinear|Conv\w+|Embedding\w*|GRU\w*|Linear|LSTM\w*|MultiheadAttention|PReLU"
+    r"|RNN\w*|Transformer\w*|(?:Batch|Group|Layer|RMS)Norm\w*)"
+)
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
@@ -80,10 +88,12 @@ def _cast(timeline: Timeline, step: Event, model: ast.expr) -> ast.Call | None:
     holders = program.cached(Autocast).holders(made)
     methods = [made, *filter(None, (program.call_of(program.parent(h) or h) for h in holders))]
     casts = [call for call in methods if last_name(call) == "half" or _names_half(program, call)]
-    if model not in holders or len(casts) != 1 or not _precedes(timeline, made, casts[0], step):
+    is_whole = len(casts) == 1 and _precedes(timeline, made, casts[0], step)
+    cast = casts[0] if is_whole else None if casts else _half_layer(timeline.calls, made)
+    if model not in holders or cast is None:
         return None
     # Some weights may be cast back, or be frozen so that only new ones are trained.
-    for module in set(map(program.module, holders)):
+    for module in set(map(program.module, [*holders, cast])):
         if any(map(module.named, ("requires_grad", "requires_grad_"))):
             return None
         if any(map(is_store, module.named("data"))) or any(
@@ -91,7 +101,37 @@ def _cast(timeline: Timeline, step: Event, model: ast.expr) -> ast.Call | None:
             for node in module.named("float")
         ):
             return None
-    return None if "float" in map(last_name, methods) else casts[0]
+    return None if "float" in map(last_name, methods) else cast
+
+
+def _half_layer(calls: Calls, model: ast.Call) -> ast.Call | None:
+    """A layer or a parameter that the making of a model always leaves in float16."""
+    program = calls.program
+
+    def nested(call: ast.Call) -> Iterator[ast.Call]:
+        """The calls that make the members of a module."""
+        given = parts(call) if calls.library(call).startswith("torch.nn.") else []
+        bodies = (f.body for f in calls.targets(call) if f.name == "__init__")
+        for statement in (s for body in bodies for s in body if isinstance(s, ast.Assign)):
+            if program.instance_of(getattr(statement.targets[0], "value", None)):
+                given.append(statement.value)
+        is_chosen = any(isinstance(node, ast.IfExp) for node in given)
+        return (node for node in given if isinstance(node, ast.Call) and not is_chosen)
+
+    def is_half(node: ast.expr) -> bool:
+        if not isinstance(node, ast.Call):
+            return False
+        return last_name(node) == "half" or _names_half(program, node)
+
+    for call in closure([model], nested):
+        layer = receiver(call) if last_name(call) in ("half", "to") else call
+        name = program.qualified(layer.func) if isinstance(layer, ast.Call) else ""
+        data, *flags = arguments(call) or [call]
+        if name == "torch.nn.Parameter" and is_half(data) and not flags:
+            return call
+        if _WITH_WEIGHTS.fullmatch(name) and is_half(call):
+            return call
+    return None
 
 
 def _names_half(program: Program, call: ast.Call) -> bool:

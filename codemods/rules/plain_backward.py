@@ -22,6 +22,10 @@ The fix changes how a working script trains, so it needs `--select AMP003`. It i
 function has one scaler and reads no gradient itself. A plain backward pass in the branch that runs
 without the scaler, for another optimizer, or whose gradients are zeroed before the step is not
 reported.
+
+A custom `autograd.Function` whose `backward` never uses the gradient that it is given drops the
+scale in the same way. It is reported in a program that scales its loss. Multiply its result by that
+gradient.
 """
 
 from __future__ import annotations
@@ -31,22 +35,31 @@ from collections.abc import Iterator
 
 from codemods.edits import Code, Replace
 from codemods.findings import Finding, Fix, Options
+from codemods.migration.imports.uses import member_of_amp
+from codemods.program.calls import Calls
 from codemods.program.module import Module
-from codemods.program.program import Program
-from codemods.program.syntax import (
-    last_name,
-    receiver,
-)
+from codemods.program.program import Program, methods
+from codemods.program.scopes import Function
+from codemods.program.syntax import flatten, is_constant, items, last_name, receiver
+from codemods.torch_api import names
 from codemods.training.order import scalers
 from codemods.training.order.events import Event, Kind
+from codemods.training.order.gradients import corrects_for_scale
 from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP003"
-TRIGGERS = scalers.TRIGGERS
+TRIGGERS = (*scalers.TRIGGERS, "Function")
 CHANGES_RESULTS = True
+_SHAPE_ONLY = names("device dim dtype is_cuda ndim new_ones numel ones_like shape size")
 
 
 def check(module: Module, program: Program, options: Options) -> Iterator[Finding]:
+    for method in _ignoring_their_gradient(module, program.nearby):
+        message = (
+            "this backward ignores the gradient that it is given, and with it the loss scale that "
+            "the step divides by; multiply its result by that gradient"
+        )
+        yield module.finding(method, CODE, message)
     for timeline in program.nearby.cached(timelines, module):
         for backward in timeline.all(Kind.PLAIN_BACKWARD):
             later = timeline.after(backward, Kind.SCALER_STEP, Kind.ZERO, Kind.UNKNOWN)
@@ -61,6 +74,42 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
             )
             fix = _fix(timeline, backward, step) if options.to == "native" else None
             yield timeline.finding(backward, CODE, message, fix)
+
+
+def _ignoring_their_gradient(module: Module, program: Program) -> Iterator[Function]:
+    for method in methods(module.nodes(ast.ClassDef), "backward"):
+        cls, given = module.parent(method), [*method.args.args[1:], method.args.vararg]
+        assert isinstance(cls, ast.ClassDef)
+        bases = program.library_bases(cls)
+        if not any(b.startswith("torch.autograd.") and b.endswith("Function") for b in bases):
+            continue
+        reads = (read for parameter in given if parameter for read in program.references(parameter))
+        if not all(last_name(module.parent(read)) in _SHAPE_ONLY for read in reads):
+            continue
+        results = (s.value for s in flatten(method.body) if isinstance(s, ast.Return))
+        gives = any(_may_be_nonzero(program, item) for r in results for item in items(r))
+        is_used = any(last_name(program.parent(n)) == "apply" for n in program.references(cls))
+        if gives and is_used and _leaves_scale_in(program, module):
+            yield method
+
+
+def _may_be_nonzero(program: Program, node: ast.expr) -> bool:
+    """False for ``None``, for ``(None,) * count`` and for zeros."""
+    sources = program.cached(Calls).sources(node)
+    return not any(
+        "zero" in last_name(part) or is_constant(part, None)
+        for source in sources
+        for part in ast.walk(source)
+    )
+
+
+def _leaves_scale_in(program: Program, module: Module) -> bool:
+    """Whether the program scales its loss, and never takes the scale into its own hands."""
+    whole, known = program.whole, program.cached(scalers.Scalers)
+    homes = [home for home in whole.mentioning("GradScaler") if known.constructions(home)]
+    by_apex = (node for node in whole.named("scale_loss") if member_of_amp(whole.qualified(node)))
+    homes += map(whole.module, by_apex)
+    return bool(homes) and not any(corrects_for_scale(program, home) for home in {module, *homes})
 
 
 def _is_excused(timeline: Timeline, backward: Event, step: Event) -> bool:

@@ -64,8 +64,7 @@ def _witness(timeline: Timeline, step: Event) -> Event | None:
     if any(timeline.exclude(step, other) for other in by_scaler):
         return None
     if any(timeline.may_be_same(other.optimizer, step.optimizer) for other in by_scaler):
-        first = timeline.witness(step, earlier, Kind.SCALER_STEP)
-        return first if first and timeline.implies(first, step) else None
+        return _beside_the_scalers(timeline, step)
     if any(timeline.may_be_same(e.optimizer, step.optimizer) for e in timeline.all(Kind.UNSCALE)):
         return None
     # One of several optimizers may have gradients of its own, which never meet the scaler.
@@ -77,6 +76,23 @@ def _witness(timeline: Timeline, step: Event) -> Event | None:
         if has_own_loss or gradients.are_set_by_hand(timeline.program, timeline.module):
             return None
     return backward
+
+
+def _beside_the_scalers(timeline: Timeline, step: Event) -> Event | None:
+    """For an optimizer that the scaler steps too, so that the two may be alternatives."""
+    ends = (Kind.SCALER_STEP, Kind.UNSCALE, Kind.ZERO, Kind.PLAIN_BACKWARD)
+    earlier = timeline.before(step, *ends, of=step.optimizer)
+    first = timeline.witness(step, earlier, Kind.SCALER_STEP)
+    if first and timeline.implies(first, step):
+        return first
+    latest = timeline.before(step, Kind.SCALED_BACKWARD, *ends, of=step.optimizer)
+    if any(event.kind is not Kind.SCALED_BACKWARD for event in latest):
+        return None
+    for unscaled in (event.optimizer for event in timeline.all(Kind.UNSCALE)):
+        is_other_name = text(unscaled) != text(step.optimizer)
+        if is_other_name and timeline.may_be_same(unscaled, step.optimizer):
+            return None
+    return next((backward for backward in latest if timeline.implies(backward, step)), None)
 
 
 def _fix(timeline: Timeline, backward: Event, step: Event) -> Fix | None:

@@ -15,8 +15,9 @@ from math import inf
 string_classes = (str, bytes)
 ```
 
-Otherwise, as for `torch.solve`, `torch.symeig` and `torch.rfft`, the message names the replacement
-and how it differs. A use with a fallback, or under a test of the version, is not reported.
+Otherwise, as for `torch.solve`, `torch.qr` and `torch.fft(...)`, the message names the replacement
+and how it differs. The table is that of torch 2.14. A use with a fallback, or under a test of the
+version, is not reported.
 
 What Python and numpy have removed, such as `collections.Iterable` and `np.float`, is left to
 pyupgrade and ruff.
@@ -33,7 +34,7 @@ from codemods.program.exports import is_unused
 from codemods.program.imports import add_import, library_name
 from codemods.program.module import Module
 from codemods.program.names import import_path
-from codemods.program.program import Program
+from codemods.program.program import Program, spelled
 from codemods.program.scopes import bound_name
 from codemods.program.syntax import is_constant, is_store, parts
 from codemods.program.versions import is_guarded
@@ -58,6 +59,10 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         if name in removed.NAMES and is_whole and _is_reached(program, node, name):
             fix = _fix(module, _use_edits(program, node, name), name)
             yield module.finding(node, CODE, _message(name), fix)
+    for name, advice in removed.NOT_CALLABLE.items():
+        for call in filter(None, map(module.call_of, spelled(module, name.rpartition(".")[2]))):
+            if program.resolve(call.func) == [name] and not is_guarded(program, call):
+                yield module.finding(call, CODE, f"{name} is a module now: use {advice}")
 
 
 def _entry(name: str) -> str:

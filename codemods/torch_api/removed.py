@@ -35,6 +35,7 @@ ADVICE = {
     "torch.autograd.gradcheck.zero_gradients": "`tensor.grad = None`",
     "torch.btrifact": "torch.linalg.lu_factor",
     "torch.btrisolve": "torch.linalg.lu_solve",
+    "torch.cholesky": "torch.linalg.cholesky, with `upper` as a keyword",
     "torch.distributed._backend": "torch.distributed.get_backend()",
     "torch.distributed.deprecated": "torch.distributed",
     "torch.distributed.dist_backend": "torch.distributed.Backend",
@@ -51,9 +52,12 @@ ADVICE = {
     "torch.nn._functions": "torch.nn.functional",
     "torch.nn.modules.linear._LinearWithBias": "torch.nn.Linear",
     "torch.onnx._export": "torch.onnx.export",
+    "torch.onnx.dynamo_export": "torch.onnx.export with dynamo=True",
+    "torch.onnx.export_to_pretty_string": "torch.onnx.export, and onnx.printer.to_text",
     "torch.onnx.set_training": "the model's train() and eval()",
     "torch.potrf": "torch.linalg.cholesky with upper=True",
     "torch.potrs": "torch.cholesky_solve with upper=True",
+    "torch.qr": 'torch.linalg.qr, with mode="complete" for some=False',
     "torch.rfft": "torch.fft.rfftn, which returns a complex tensor",
     "torch.solve": "torch.linalg.solve, with the two arguments swapped and only one result",
     "torch.symeig": 'torch.linalg.eigh with UPLO="U"',
@@ -63,6 +67,8 @@ ADVICE = {
     "torch.utils.serialization.load_lua": "the torchfile package",
 }
 NAMES = MOVED.keys() | VALUES.keys() | ADVICE.keys()
+#: Functions whose name now belongs to a module.
+NOT_CALLABLE = {"torch.fft": "torch.fft.fftn, which takes a complex tensor"}
 
 #: Methods of a tensor whose ``async`` argument is now ``non_blocking``.
 NON_BLOCKING = frozenset({"copy_", "cuda", "to", "type"})

@@ -13,7 +13,15 @@ from codemods.program.constants import number
 from codemods.program.program import Program, methods
 from codemods.program.reaching import reaching
 from codemods.program.scopes import Function
-from codemods.program.syntax import argument, flatten, is_store, last_name, parts, receiver
+from codemods.program.syntax import (
+    argument,
+    arguments,
+    flatten,
+    is_store,
+    last_name,
+    parts,
+    receiver,
+)
 from codemods.torch_api import names, precision
 from codemods.training.autocast import Autocast, Region
 from codemods.training.devices import only_moves
@@ -22,8 +30,9 @@ _LOWERED = (precision.LOWERED | {"einsum", "scaled_dot_product_attention"}) - {"
 _LAYERS = names("Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d")
 _ACTIVATIONS = names("Dropout ELU Flatten GELU Identity LeakyReLU ReLU SiLU Sigmoid Tanh")
 _SAME = (precision.RESHAPES - {"to"}) | names(
-    """abs add_ clamp div_ dropout empty_like gelu leaky_relu masked_fill masked_fill_ mul_ new
-    new_empty new_ones new_zeros ones_like relu sigmoid silu sub_ tanh tril triu zeros_like"""
+    """abs add_ amax amin clamp div_ dropout empty_like gelu leaky_relu masked_fill masked_fill_
+    mean mul_ new new_empty new_ones new_zeros ones_like relu sigmoid silu sqrt sub_ tanh tril triu
+    zeros_like"""
 )
 _FACTORIES = names("FloatTensor empty eye linspace ones rand randn zeros")
 _WIDENED = names("cumsum exp layer_norm log log_softmax normalize softmax softplus")
@@ -192,6 +201,8 @@ class Dtypes:
             return self.named(call.args[-1]) if call.args else None
         if name in _LOWERED or (name in _WIDENED and tensor):
             return Dtype(Kind.LOWERED if name in _LOWERED else Kind.FLOAT, call)
+        if name in ("max", "min") and len(arguments(call)) == bool(library):
+            return self.of(tensor)
         if name == "float" or (library and name in _FACTORIES):
             return Dtype(Kind.FLOAT)
         for kind, group in ((Kind.HALF, {"half"}), (Kind.INDEX, _INDICES), (Kind.NUMBER, _NUMBERS)):

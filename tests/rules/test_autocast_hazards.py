@@ -47,6 +47,18 @@ def test_a_fill_is_reported_exactly_if_torch_raises(tmp_path, fill, value):
         "x[mask] = scores[mask].float()",
         "x[mask] = scores[mask] + x[mask]",
         "torch.zeros_like(scores)[mask] = scores[mask]",
+        "x.index_add_(0, torch.arange(2), scores)",
+        "x.index_add_(0, torch.arange(2), scores.float())",
+        "torch.index_add(scores, 0, torch.arange(2), source=x)",
+        "x.index_copy_(0, torch.arange(2), scores)",
+        "x.index_put_((mask,), scores[mask])",
+        "x.put_(torch.arange(4), scores)",
+        "x.masked_scatter(mask, scores)",
+        "scores.scatter(0, mask.long(), x)",
+        "scores.scatter_(0, mask.long(), 1.0)",
+        "x.scatter_add_(0, mask.long(), src=scores)",
+        "x.scatter_reduce(0, mask.long(), scores, 'sum')",
+        "scores.new_zeros(2, 2).scatter_add_(0, mask.long(), scores)",
     ],
 )
 def test_an_assignment_is_reported_exactly_if_torch_raises(tmp_path, line, dtype):

@@ -10,6 +10,9 @@ import torch
 from codemods.torch_api import removed
 from tests import harness
 
+#: Gone only from the newest releases.
+LATEST = ("torch.cholesky", "torch.onnx.dynamo", "torch.onnx.export_to", "torch.qr")
+
 
 @pytest.mark.parametrize("case", harness.load(Path(__file__).parent / "cases" / "removed.toml"))
 def test_case(case, tmp_path):
@@ -24,6 +27,8 @@ def test_case(case, tmp_path):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="an older torch still has some")
 @pytest.mark.parametrize("name", sorted(removed.NAMES))
 def test_the_name_is_gone_and_its_replacement_is_there(name):
+    if name.startswith(LATEST) and torch.__version__ < "2.14":
+        pytest.skip("this torch still has it")
     with pytest.raises(
         (AttributeError, ImportError, RuntimeError), match=r"no attr|No mod|removed"
     ):

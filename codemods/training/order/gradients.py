@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import ast
+import math
 
 from codemods.program.calls import Calls
 from codemods.program.module import Module
 from codemods.program.origins import Item, Origin, Row
 from codemods.program.program import Program, closure
-from codemods.program.syntax import is_constant, last_name, parts, receiver
+from codemods.program.syntax import is_constant, last_name, parts, position, receiver, same
 from codemods.program.values import Flow
 from codemods.torch_api import libraries, names, precision
 
 _SAME_VALUES = precision.RESHAPES | names("abs cpu double float numpy")
-_MEASURES = names("add_histogram clamp clamp_ clip clip_ max mean norm pow square std vector_norm")
+_MEASURES = names(
+    """_foreach_norm add_histogram clamp clamp_ clip clip_ get_total_norm max mean norm pow square
+    std vector_norm"""
+)
 _FACTORS = ("div", "mul", "reciprocal", "clip", "clamp", "grad", "norm")
 
 
@@ -32,13 +36,41 @@ def is_measured(calls: Calls, grad: ast.Attribute) -> bool:
     test for None or inf, a sum over processes and a division by a constant work at any scale.
     """
     program = calls.program
-    node: ast.AST = grad
-    while isinstance(parent := program.parent(node), ast.Attribute) and parent.attr in _SAME_VALUES:
-        node = program.call_of(parent) or parent
-    is_power = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Pow)
-    if not (is_power or last_name(parent) in _MEASURES):
+    start: list[ast.AST] = [grad]
+    uses = closure(start, lambda node: _onward(program, grad, node))
+    if not any(_is_measure(program.parent(node)) for node in uses):
         return False
     return _is_parameter(calls, grad.value) and not _is_normalised(program.routine(grad))
+
+
+def _is_measure(node: ast.AST | None) -> bool:
+    if isinstance(node, ast.BinOp):
+        is_square = isinstance(node.op, ast.Mult) and same(node.left, node.right)
+        return is_square or isinstance(node.op, ast.Pow)
+    return last_name(node) in _MEASURES
+
+
+def _onward(program: Program, grad: ast.AST, node: ast.AST) -> list[ast.AST]:
+    """The expressions that hold the same numbers, before the scaler can have changed them."""
+    match parent := program.parent(node):
+        case ast.Attribute(attr=method) if method in _SAME_VALUES:
+            return [program.call_of(parent) or parent]
+        case ast.ListComp() | ast.GeneratorExp() | ast.List():
+            return [parent]
+        case ast.Call() if last_name(parent) in ("abs", "cat", "flatten", "list", "stack"):
+            return [parent]
+        case ast.Call(ast.Attribute(ast.Name() as holder, "append")):
+            variables = program.definitions(holder)
+        case ast.Assign([ast.Name() as name]) | ast.For(name) | ast.comprehension(name):
+            variables = [name] if isinstance(name, ast.Name) else []
+        case _:
+            return []
+    module, routine, start = program.module(grad), program.routine(grad), program.statement(grad)
+    changes = (position(n) for word in ("step", "unscale_") for n in module.named(word))
+    end = min((at for at in changes if at > position(start)), default=(math.inf, 0))
+    reads = (read for variable in variables for read in program.references(variable))
+    local = (read for read in reads if program.routine(read) is routine)
+    return [read for read in local if position(start) <= position(read) < end]
 
 
 def _is_parameter(calls: Calls, node: ast.expr) -> bool:

@@ -60,8 +60,11 @@ class Scalers:
 
     def is_optimizer(self, node: ast.expr) -> bool:
         """By its class, or else by a use that only an optimizer has."""
-        if known := self._known(node):
-            return all(map(self._builds_optimizer, known))
+        known = self._known(node)
+        if known and all(map(self._builds_optimizer, known)):
+            return True
+        if not all(self._builds_optimizer(o) or self._takes_parameters(o) for o in known):
+            return False
         module = self.program.module(node)
         members = (n for name in ("zero_grad", "param_groups") for n in module.named(name))
         uses = [member.value for member in members if isinstance(member, ast.Attribute)]
@@ -74,6 +77,13 @@ class Scalers:
         else:
             names = [self.program.qualified(origin.func)] if isinstance(origin, ast.Call) else []
         return any(".optim" in n and not any(part in n for part in _NO_OPTIMIZERS) for n in names)
+
+    def _takes_parameters(self, origin: Origin) -> bool:
+        """Whether a library makes it from parameters, and not as a wrapper of an optimizer."""
+        if not (isinstance(origin, ast.Call) and self.program.qualified(origin.func)):
+            return False
+        has_rate = argument(origin, "lr") is not None
+        return has_rate or last_name(argument(origin, "params", 0)) == "parameters"
 
     def _known(self, node: ast.expr) -> list[Origin]:
         found = (o for o in self.origins.of(node) if not isinstance(o, ast.Constant | Added))

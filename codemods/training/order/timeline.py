@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 
 from codemods.findings import Finding, Fix, Message
-from codemods.program.conditions import Condition, conjuncts, guards
+from codemods.program.conditions import Condition, are_exclusive, conjuncts, guards, positive
 from codemods.program.module import Module
 from codemods.program.program import Program, Routine, closure
-from codemods.program.syntax import Loop, argument, is_pure, last_name, parts
+from codemods.program.syntax import Loop, argument, is_pure, last_name, parts, position
 from codemods.torch_api import names
 from codemods.training.order import gradients
 from codemods.training.order.events import Event, EventWalk, Kind, Reference
@@ -124,7 +124,9 @@ class Timeline:
         program = self.program
         sources = (s for n in parts(test) if isinstance(n, ast.Name) for s in self.calls.sources(n))
         return any(
-            program.loops(node) or isinstance(program.parent(node), ast.AugAssign)
+            program.loops(node)
+            or isinstance(program.parent(node), ast.AugAssign)
+            or any(clip.path[-1] in ast.walk(node) for clip in self.all(Kind.CLIP))
             for node in (*self.conditions.stores(test), *sources)
         )
 
@@ -158,13 +160,30 @@ class Timeline:
         if loop is None or self._is_rebound(optimizer, loop):
             return False
         updates = [update for update in self.all(Kind.UPDATE) if loop in self.loops(update)]
-        ours, theirs = self.guards(event), self.guards(updates[0]) if updates else {}
+        ours = self.guards(event)
+        theirs = {
+            fact: condition
+            for fact, condition in (self.guards(updates[0]) if updates else {}).items()
+            if all(fact in self.guards(update) for update in updates)
+        }
         # A test of its own that changes may well pick the very passes that end in the update.
         own = (test for fact, (test, _) in ours.items() if fact not in theirs)
-        if len(updates) > 1 or any(self._varies(test) or not is_pure(test) for test in own):
+        if any(self._varies(test) or not is_pure(test) for test in own):
             return False
         skips = [test for fact, (test, _) in theirs.items() if fact not in ours]
-        return not updates or (bool(skips) and all(map(self._varies, skips)))
+        is_skipped = bool(skips) and all(map(self._varies, skips))
+        return is_skipped or all(self._is_asked_again(event, update) for update in updates)
+
+    def _is_asked_again(self, event: Event, update: Event) -> bool:
+        """Whether the update depends on a flag that may be set anew after the event."""
+        program, first, last = self.program, event.path[-1], update.path[-1]
+        return event.path[:-1] == update.path[:-1] and any(
+            position(first) < position(store) < position(test)
+            for test, _ in guards(program, last)
+            if isinstance(positive(test)[0], ast.Name) and position(test) > position(first)
+            for store in program.definitions(positive(test)[0])
+            if not are_exclusive(program, first, store)
+        )
 
     def _is_rebound(self, optimizer: Reference, loop: Loop | None = None) -> bool:
         """Whether the same spelling may stand for another optimizer the next time."""

@@ -44,7 +44,7 @@ def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
         case ast.Constant(bool(truth)):
             return (Plain(float, truth),)
         case ast.Constant(constant):
-            return (_CONSTANTS.get(type(constant), OTHER),)
+            return (NUMBER if constant is ... else _CONSTANTS.get(type(constant), OTHER),)
         case ast.Subscript():
             return _subscript(run, frame, node)
         case ast.Compare():
@@ -88,7 +88,7 @@ def evaluate(run: Run, frame: Frame, node: ast.expr) -> Values:
         case ast.Await(value) | ast.Starred(value):
             return run.evaluate(frame, value)
     run.use(_children(run, frame, node), tracked=False)
-    return (TEXT,) if isinstance(node, ast.JoinedStr) else (OTHER,)
+    return ({ast.JoinedStr: TEXT, ast.Slice: NUMBER}.get(type(node), OTHER),)
 
 
 def _children(run: Run, frame: Frame, node: ast.expr) -> Values:

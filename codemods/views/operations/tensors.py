@@ -189,7 +189,7 @@ def index(memory: Memory, data: Data, node: ast.Subscript, index: Values) -> Val
     axes = [m for v in index if isinstance(v, Items) for m in v.members] if is_grid else index
     if any(isinstance(axis, Items) or getattr(axis, "dtype", None) == "bool" for axis in axes):
         return compute(memory, "getitem", (data,))
-    if data_in(axes):  # An index tensor gives a copy, but one number in a tensor gives a view.
+    if data_in(axes) or (OTHER in axes and not data.cuts):  # A tensor gives a copy, unless 0-d.
         if data.cuts and any(axis.storage.from_arguments for axis in data_in(axes)):
             memory.needs_callers.add(data.storage)
         return (perhaps_copied(data, node),)
