@@ -88,13 +88,12 @@ def _is_stage(module: nn.Module, model_size: int) -> bool:
     inside = list(module.modules())[1:]
     if any(_kind(each) == _kind(module) for each in inside):
         return True
-    # A list further down is a layer's experts or heads, unless this is much of the model.
-    lists = inside if 4 * len(inside) > model_size else module.children()
-    return any(
-        type(a) is type(b) and _is_compound(a)
-        for each in (module, *lists)
-        for a, b in _neighbours(each)
-    )
+    # Unless this is much of the model, a minor or deeper list is its branches, experts or heads.
+    lists = inside
+    if 4 * len(inside) <= model_size:
+        lists = [each for each in module.children() if 2 * len(list(each.modules())) > len(inside)]
+    pairs = (pair for each in (module, *lists) for pair in _neighbours(each))
+    return any(type(a) is type(b) and _is_compound(a) for a, b in pairs)
 
 
 def _is_compound(module: nn.Module) -> bool:

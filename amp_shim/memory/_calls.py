@@ -90,7 +90,7 @@ def intercept(plain: Call) -> Call:
         name, recomputation = _name_if_block(module, called), None
         if name is not None:
             try:
-                if _is_checkpointed():
+                if _is_checkpointed(module):
                     raise LeaveAlone("the program checkpoints it already")
                 recomputation = Recomputation(
                     name, module, as_block, (args, kwargs), current.copies
@@ -126,8 +126,10 @@ def _called_since_backward(args: tuple[Any, ...]) -> set[object]:
     return set()
 
 
-def _is_checkpointed() -> bool:
+def _is_checkpointed(block: nn.Module) -> bool:
     """That checkpoint's second run is in the backward pass, and must save the same tensors."""
+    if vars(block).get("gradient_checkpointing"):  # transformers does it inside the block.
+        return True
     frame: Any = sys._getframe()
     while frame is not None and frame.f_globals is not vars(checkpoint):
         frame = frame.f_back

@@ -25,7 +25,7 @@ class RecomputationError(RuntimeError):
 
 
 class LeaveAlone(Exception):
-    """This call must run as it is. It has a reason to tell, unless later calls will be fine."""
+    """This call must run as it is. Its argument, if it has one, is the reason to tell."""
 
 
 class Recomputation:
@@ -45,7 +45,7 @@ class Recomputation:
         if reason := obstacle(block, reach):
             raise LeaveAlone(reason)
         if _is_warming_up(reach, self._arguments.tensors):
-            raise LeaveAlone
+            raise LeaveAlone("TorchScript is still warming up, so later passes will do better")
         self._name = f"{name} ({type(block).__name__})"
         self._block, self._call = block, call
         self._first_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = arguments

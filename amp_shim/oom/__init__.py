@@ -72,5 +72,5 @@ def _explain(error: BaseException, reserve: contextlib.ExitStack) -> str | None:
     except Exception as problem:  # The program's own error must stay the last traceback.
         return (
             f"{failure.headline(step)}\nMemory could not be measured ({problem!r}), "
-            "so no batch factor can be estimated."
+            "so no batch factor can be estimated.\nTry amp-shim --save-memory, or a smaller batch."
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_shim import memory
 from amp_shim._graph import graph_nodes, leaves
 from amp_shim.oom import _fatal, _rehearsal, _room, _usage
 from amp_shim.oom._failure import Call, Failure, Phase
@@ -97,7 +98,7 @@ def diagnose(failure: Failure, watched: list[object], reserve: int) -> Diagnosis
     """``reserve`` is memory that is free now and was not when the program failed."""
     device = failure.device
     # Asked first, because measuring takes memory too.
-    free, idle = _room.free_on_host(), _room.idle_in_heap()
+    free, idle = memory.free_on_host(), _room.idle_in_heap()
     program = _usage.find_program(watched)
     before = _usage.measure(program, device)
     if failure.phase is None and before.in_graphs and _in_loss(failure):

@@ -1,8 +1,14 @@
 """The text of the out-of-memory note."""
 
+import multiprocessing
+import os
+import shlex
+import sys
 import textwrap
 from collections.abc import Iterator
 
+from amp_shim import memory
+from amp_shim.oom import _fatal
 from amp_shim.oom._diagnosis import Diagnosis, Verdict
 from amp_shim.oom._failure import Phase
 
@@ -11,10 +17,40 @@ _WIDTH = 100
 
 def write(step: int, diagnosis: Diagnosis) -> str:
     lines = [diagnosis.failure.headline(step), *_breakdown(diagnosis)]
+    if _can_save_memory(diagnosis):
+        lines[1:1] = [*_save_memory(), "The memory was taken by:"]
+        lines.append("If --save-memory is not enough:")
     lines.append(textwrap.fill(_conclusion(diagnosis), _WIDTH))
     for remedy in _remedies(diagnosis):
         lines.append(textwrap.fill(remedy, _WIDTH, initial_indent="- ", subsequent_indent="  "))
     return "\n".join(lines)
+
+
+def _can_save_memory(diagnosis: Diagnosis) -> bool:
+    """Whether activations that wait for a backward pass are the cause, and could be dropped."""
+    return (
+        diagnosis.failure.phase in (Phase.FORWARD, Phase.BACKWARD)
+        and diagnosis.verdict not in (Verdict.MODEL_TOO_LARGE, Verdict.UPDATE_TOO_LARGE)
+        and diagnosis.training
+        and not diagnosis.graph_in_eval_mode
+        and not memory.is_installed()
+        # On a GPU, what the program's own checkpoints keep can still go to the host.
+        and not (diagnosis.checkpointing and diagnosis.failure.device.type == "cpu")
+    )
+
+
+def _save_memory() -> list[str]:
+    lead = "Activations are the cause. To train with the same batch in less memory,"
+    if _fatal.is_interactive():
+        return [f"{lead} restart and begin with:", "    amp_shim.install(save_memory=True)"]
+    launcher = f"amp-shim {'--cpu ' if os.environ.get('AMP_SHIM_CPU') else ''}--save-memory"
+    # A worker's own arguments are not what the user typed.
+    is_worker = "LOCAL_RANK" in os.environ or multiprocessing.parent_process() is not None
+    if command := os.environ.get(
+        "AMP_SHIM_COMMAND", "" if is_worker else shlex.join(sys.orig_argv)
+    ):
+        return [f"{lead} run:", f"    {launcher} {command}"]
+    return [f"{lead} put this before your command:", f"    {launcher}"]
 
 
 def _size(count: float) -> str:
@@ -54,7 +90,8 @@ def _conclusion(diagnosis: Diagnosis) -> str:
             return f"No batch size will fit: {fixed}, and the update {temporaries} more."
         case Verdict.NO_BATCH_FITS:
             return (
-                f"No batch size is likely to fit: {fixed}, which leaves too little for one example."
+                f"No batch size is likely to fit: {fixed}, which leaves too little for one "
+                "example. Make the examples smaller, as by a shorter maximum length."
             )
         case Verdict.SMALLER_BATCH if not diagnosis.training:
             return f"Divide the evaluation batch size by {diagnosis.factor} (an estimate)."
@@ -64,7 +101,17 @@ def _conclusion(diagnosis: Diagnosis) -> str:
                 f"gradient accumulation steps by {diagnosis.factor} to keep the effective batch."
             )
         case Verdict.UNKNOWN:
-            return f"No batch factor can be estimated: {_obstacle(diagnosis)}."
+            return f"No batch factor can be estimated: {_obstacle(diagnosis)}. {_guess(diagnosis)}"
+
+
+def _guess(diagnosis: Diagnosis) -> str:
+    if diagnosis.failure.phase is None:
+        return "Load or make less at once on this device, at the line that the traceback shows."
+    if diagnosis.failure.phase is Phase.UPDATE:
+        return "Train fewer parameters, or use an optimizer that needs less."
+    if not diagnosis.training:
+        return "Halve the evaluation batch size until it fits."
+    return "Halve the batch size until it fits, and double the accumulation steps each time."
 
 
 def _obstacle(diagnosis: Diagnosis) -> str:
@@ -148,7 +195,10 @@ def _activation_remedies(diagnosis: Diagnosis, capacity: int) -> Iterator[str]:
         )
     if diagnosis.usage.rest - diagnosis.other < capacity / 4:
         return
-    if diagnosis.training and not diagnosis.graph_in_eval_mode and not diagnosis.checkpointing:
-        yield "torch.utils.checkpoint recomputes a block's activations instead of keeping them."
+    if diagnosis.training and memory.is_installed() and not diagnosis.checkpointing:
+        yield (
+            "--save-memory was recomputing no block. Put torch.utils.checkpoint around the parts "
+            "that keep the most."
+        )
     if diagnosis.failure.device.type == "cuda" and not diagnosis.half_precision:
         yield "The activations are float32. Mixed precision makes most of them half the size."

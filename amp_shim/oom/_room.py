@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from amp_shim.oom._failure import Failure
 
@@ -46,24 +44,6 @@ def on_host(capacity: int) -> Room:
     if "MALLOC_MMAP_THRESHOLD_" in os.environ:
         return Room(capacity)
     return Room(capacity, dependable_share=0.35)
-
-
-def free_on_host() -> int | None:
-    """What this process could still allocate, or None where the system does not tell us."""
-    if sys.platform != "linux":
-        return None
-    import resource
-
-    bounds = [_kilobytes("/proc/meminfo", "MemAvailable")]
-    for limit, field in [(resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")]:
-        soft, _ = resource.getrlimit(limit)
-        if soft != resource.RLIM_INFINITY:
-            bounds.append(soft - _kilobytes("/proc/self/status", field))
-    return min(bounds)
-
-
-def _kilobytes(path: str, field: str) -> int:
-    return 1024 * int(re.findall(rf"^{field}:\s*(\d+) kB", Path(path).read_text(), re.M)[0])
 
 
 def idle_in_heap() -> int:

@@ -35,7 +35,7 @@ def saved_for_backward(nodes: Iterable[Any], may_unpack: bool) -> Iterator[Tenso
     """What the nodes have saved.
 
     Older torch can only unpack a saved tensor, which in a checkpointed block would run the
-    block again. ``may_unpack`` says that there is no such block.
+    block again, or fetch it from the host. ``may_unpack`` says that neither can happen.
     """
     for node in nodes:
         for name in dir(node):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import checkpoint
 
+from amp_shim import memory
 from amp_shim._graph import graph_nodes
 from amp_shim._scaling import pairs
 from amp_shim.oom._tensors import saved_for_backward, storages, tensors_in
@@ -140,7 +141,7 @@ def measure(program: Program, device: torch.device, rows: int | None = None) -> 
     nodes = graph_nodes(tensors)
     # The only trace that a non-reentrant checkpoint leaves, as it adds no node to the graph.
     recomputes = bool(alive(checkpoint._CheckpointFrame))
-    saved = list(saved_for_backward(nodes, may_unpack=not recomputes))
+    saved = list(saved_for_backward(nodes, may_unpack=not (recomputes or memory.is_installed())))
     in_graphs = claim(filter(_fills_its_storage, saved))
     in_graphs += claim(tensor for tensor in tensors if tensor.grad_fn is not None)
     batch = claim(t for t in tensors if t.shape[:1] == (rows,) and _fills_its_storage(t))

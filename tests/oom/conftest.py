@@ -21,7 +21,7 @@ class Outcome:
     @property
     def note(self):
         """On one line, so that a test need not know where it wraps."""
-        return " ".join(self.output.partition("amp_shim: ")[2].split())
+        return " ".join(self.output.rpartition("amp_shim: ")[2].split())
 
     @property
     def factor(self):

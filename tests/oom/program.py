@@ -94,6 +94,10 @@ def train(budget, batch, accumulate=1, steps=3, **options):
         from amp_shim import oom
 
         oom.watch()
+    if options.get("save_memory"):
+        from amp_shim import memory
+
+        memory.install()
     limit(budget)
 
     model = build(**options)

@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import os
 import sys
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -133,3 +135,23 @@ def test_unwatch_undoes_any_number_of_watches():
     assert len(hooks) == before[0] + 1
     oom.unwatch()
     assert (len(hooks), len(_fatal._explainers)) == before
+
+
+@pytest.mark.parametrize(
+    ("variables", "interactive", "line"),
+    [
+        ({"AMP_SHIM_COMMAND": "bash 'a b.sh'"}, False, "amp-shim --save-memory bash 'a b.sh'"),
+        ({"AMP_SHIM_COMMAND": "make", "LOCAL_RANK": "1"}, False, "amp-shim --save-memory make"),
+        (
+            {"AMP_SHIM_COMMAND": "a.py", "AMP_SHIM_CPU": "1"},
+            False,
+            "amp-shim --cpu --save-memory a.py",
+        ),
+        ({"LOCAL_RANK": "1"}, False, "amp-shim --save-memory"),
+        ({"AMP_SHIM_COMMAND": "jupyter lab"}, True, "amp_shim.install(save_memory=True)"),
+    ],
+)
+def test_what_to_paste(variables, interactive, line, monkeypatch):
+    monkeypatch.setattr(_fatal, "is_interactive", lambda: interactive)
+    with mock.patch.dict(os.environ, variables, clear=True):
+        assert _note._save_memory()[1].strip() == line

@@ -4,6 +4,7 @@ The default model has 8 MiB of weights, and a layer's activations take 0.25 MiB 
 """
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -31,7 +32,7 @@ def test_forward(run):
     assert failed.mebibytes("the rest (activations)") == pytest.approx((80, 0), abs=0.2)
     assert failed.mebibytes("failed request") == (40, 0)
     assert failed.mebibytes("room for tensors") == pytest.approx((120, 0), abs=5)
-    assert "torch.utils.checkpoint" in failed.note
+    assert failed.note.index("--save-memory") < failed.note.index("Divide")
     for irrelevant in ["master", "foreach", "no_grad", "zeros", "CUDA", "Mixed", "data set"]:
         assert irrelevant not in failed.note
     # A row needs 2.5 MiB at the peak, and 88 MiB are left: 20 or 32 rows, but not 40.
@@ -97,7 +98,7 @@ def test_no_batch_fits(run, batch, phase):
     assert sum(failed.mebibytes("optimizer state")) == pytest.approx(80, abs=0.2)
     assert "No batch size will fit" in failed.note
     assert "Divide" not in failed.note
-    assert "checkpoint" not in failed.note
+    assert "--save-memory" not in failed.note
 
 
 def test_temporaries_of_the_update(run):
@@ -114,6 +115,8 @@ def test_one_example_is_too_large(run):
 def test_no_estimate(run, obstacle):
     failed = run(batch=256, **{obstacle: True})
     assert "No batch factor can be estimated" in failed.note
+    assert "--save-memory" in failed.note
+    assert "Halve the batch size until it fits" in failed.note
     assert failed.mebibytes("weights") == (8, 0)
 
 
@@ -124,6 +127,7 @@ def test_evaluation(run):
     assert "evaluation batch size" in failed.note
     assert "no_grad" not in failed.note
     assert "accumulation" not in failed.note
+    assert "--save-memory" not in failed.note
 
 
 def test_data_set_beside_the_model(run):
@@ -151,6 +155,7 @@ def test_worker_of_mp_spawn(run):
     failed = run(batch=256, worker=True)
     assert "ProcessRaisedException" in failed.output
     assert failed.output.count("amp_shim: ") == 1
+    assert "before your command: amp-shim --save-memory The" in failed.note
     assert failed.mebibytes("weights") == (8, 0)
 
 
@@ -162,3 +167,27 @@ def test_launched_script_that_never_calls_amp(run):
     assert "in the forward pass of step 2." in failed.note
     assert failed.mebibytes("optimizer state") == (0, 0)
     assert_advice_works(run, failed, 256, optimizer="SGD")
+
+
+@pytest.mark.parametrize("launcher", [[], ["-m", "amp_shim"]])
+def test_the_command_in_the_note_finishes_the_run(launcher):
+    def start(*command):
+        ended = subprocess.run(
+            command, env=ENVIRONMENT, capture_output=True, text=True, check=False
+        )
+        return Outcome(ended.returncode, ended.stdout + ended.stderr)
+
+    options = {"budget": 120, "batch": 32, "model": "tagger", "depth": 12}
+    failed = start(sys.executable, *launcher, PROGRAM, json.dumps(options))
+    program, *arguments = shlex.split(failed.output.partition("amp_shim: ")[2].splitlines()[2])
+    assert (program, arguments[0]) == ("amp-shim", "--save-memory")
+    assert "trained 3 steps" in start(sys.executable, "-m", "amp_shim", *arguments).output
+
+
+def test_still_too_large_with_save_memory(run):
+    options = {"model": "tagger", "depth": 12, "save_memory": True}
+    failed = run(batch=512, **options)
+    assert "--save-memory" not in failed.note
+    if torch.__version__ >= "2.6":  # Fake tensors cannot index by a mask before.
+        assert failed.factor <= 16  # Without recomputing, 32 rows do not fit.
+        assert run(batch=512 // failed.factor, accumulate=2, **options).status == 0
