@@ -15,8 +15,8 @@ process, on one thread, after a warm-up, with a scale low enough that no step is
   too, where they cost nothing, since each would stall a GPU.
 
 The native loop is O1's equivalent in every case, so the O2 rows compare two recipes and not only
-their overhead. The shim's work is in Python, so it shows where a step waits for Python: in the tiny
-model, and on a fast GPU in the transformer too. The large model runs only on CUDA.
+their overhead. The shim's work is in Python, so it shows where a step waits for Python: in the thin
+and tiny models, and on a fast GPU in the transformer too. The large model runs only on CUDA.
 
 The exit status is 1 if the transformer at O1 misses 1.05x time, 1.02x memory or one sync a step.
 """
@@ -47,6 +47,11 @@ Problem = tuple[nn.Module, Tensor, Tensor]
 def transformer(device: str) -> Problem:
     """Some tens of milliseconds a step. A fast GPU spends most of them waiting for Python."""
     return _encoder(512, 6, 32, 128) if device == "cuda" else _encoder(64, 2, 8, 32)
+
+
+def thin(device: str) -> Problem:
+    """Many small parameters and little arithmetic, so a step is nearly all Python."""
+    return _encoder(8, 6, 2, 8)
 
 
 def large(device: str) -> Problem:
@@ -253,7 +258,7 @@ def main() -> int:
     print("| Model | Level | Passes a step | Time (quartiles) | Peak memory | Syncs |")
     print("|---|---|---|---|---|---|")
     holds = True
-    models = (large, transformer, tiny) if options.device == "cuda" else (transformer, tiny)
+    models = (large, transformer, thin, tiny)[options.device == "cpu" :]
     for build, level, passes in itertools.product(models, ("O1", "O2"), (1, 4)):
         cost = measure(build, options.device, level, passes, options.rounds)
         low, median, high = cost.time_quartiles

@@ -8,7 +8,7 @@ import functools
 import os
 
 from amp_shim._process import Change
-from amp_shim.cpu import autocast, cuda, distributed, storage, tensors
+from amp_shim.cpu import autocast, cuda, distributed, products, storage, tensors
 
 __all__ = ["install"]
 
@@ -21,5 +21,5 @@ def install() -> None:
     """Turn it on for the rest of this process: in this thread, and in those that start later."""
     # Compiled code would be the CPU's, and could not ask who is calling.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    for part in (cuda, storage, distributed, autocast, tensors):
+    for part in (cuda, storage, distributed, autocast, products, tensors):
         part.install(_change)

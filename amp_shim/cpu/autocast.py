@@ -22,9 +22,10 @@ Rule = Callable[[tuple[Any, ...], dict[str, Any]], torch.dtype | None]
 
 
 def install(change: Change) -> None:
+    # The one op by name is cast like its list, but registered outside the header.
     rules: list[tuple[list[str], Rule]] = [
         (lists.LOWER_PRECISION_FP, lambda *_: torch.get_autocast_dtype("cuda")),
-        (lists.FP32, lambda *_: torch.float32),
+        ([*lists.FP32, "linalg_matrix_sqrth"], lambda *_: torch.float32),
         (lists.FP32_SET_OPT_DTYPE + lists.DIFFERENT_REDISPATCH_SIGNATURE, _float_unless_given),
         (lists.PROMOTE, _widest),
     ]

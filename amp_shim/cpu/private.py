@@ -8,6 +8,9 @@ from torch.utils.data._utils import fetch
 
 _AUTOCAST_CUDA = torch._C.DispatchKey.AutocastCUDA
 
+# Every op passes this dispatch key just before its kernel, which it can then still reach.
+LAST_KEY = torch._C.DispatchKey.BackendSelect
+
 # These run a data set and its `collate_fn`, in a worker or in the main process.
 FETCHERS: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
 

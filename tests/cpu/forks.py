@@ -1,11 +1,17 @@
+"""`--cpu` cannot be undone, so each test of it gets a process."""
+
 import functools
+import importlib
+import multiprocessing
 import traceback
-from multiprocessing import get_context
 
 import pytest
 import torch
 
 import amp_shim.cpu
+
+# On a CUDA build, a plain fork of a process that has run a backward pass cannot run one itself.
+multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
 
 
 def _child(function, arguments, pipe):
@@ -17,9 +23,9 @@ def _child(function, arguments, pipe):
         pipe.send((None, traceback.format_exc()))
 
 
-def on_cpu(function, *arguments):
-    """What a function returns under `--cpu`, which cannot be undone and so gets a fork."""
-    context = get_context("fork")
+def on_cpu(function, *arguments, start="forkserver"):
+    """What a function returns under `--cpu`."""
+    context = multiprocessing.get_context(start)
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(function, arguments, sender))
     process.start()
@@ -31,11 +37,15 @@ def on_cpu(function, *arguments):
     return result
 
 
+def _run_test(module, name, parameters):
+    getattr(importlib.import_module(module), name).__wrapped__(**parameters)
+
+
 def under_cpu(test):
     """Makes a test run under `--cpu`."""
 
     @functools.wraps(test)
-    def forked(**fixtures):
-        on_cpu(lambda: test(**fixtures))
+    def forked(**parameters):
+        on_cpu(_run_test, test.__module__, test.__name__, parameters)
 
     return forked

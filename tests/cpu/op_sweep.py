@@ -74,11 +74,11 @@ def compare(ops, on_gpu=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = [(op, *rest) for op in ops for rest in itertools.product(samples(op), DTYPES)]
-        ours = on_cpu(outcomes, cases, real)
+        ours = on_cpu(outcomes, cases, real, start="fork")
         with contextlib.nullcontext() if on_gpu else FakeTensorMode():
             theirs = outcomes(cases, real if on_gpu else fake)
     both = zip(cases, ours, theirs, strict=True)
-    return [(op.full_name, dtypes, a, b) for (op, _, dtypes), a, b in both if a and b]
+    return [(op.name, dtypes, a, b) for (op, _, dtypes), a, b in both if a and b]
 
 
 def main(shard="0", shards="1"):

@@ -23,7 +23,7 @@ def test_the_lists_hold_every_op_that_this_torch_casts():
         if name.startswith("aten::")
     }
     only_on_a_gpu = {name for name in names if "cudnn" in name or "miopen" in name}
-    assert names - LISTED - only_on_a_gpu == {"binary_cross_entropy"}
+    assert names - LISTED - only_on_a_gpu <= {"binary_cross_entropy", "linalg_matrix_sqrth"}
     for name, ops in derive_lists.derive().items():
         assert set(ops) <= set(getattr(lists, name))
 
@@ -49,6 +49,24 @@ def test_recurrent_layers_train_in_float16(layer):
         sum(output.sum() for output in outputs).backward()
     assert [output.dtype for output in outputs] == [HALF, HALF]
     assert all(param.grad.abs().sum() > 0 for param in model.parameters())
+
+
+def convolve_and_multiply(dtype):
+    torch.manual_seed(0)
+    x, kernel, weight = (
+        torch.randn(shape).half().to(dtype).requires_grad_()
+        for shape in [(2, 3, 6, 6), (4, 3, 3, 3), (4, 4)]
+    )
+    outputs = [F.conv2d(x, kernel), weight @ weight]
+    gradients = torch.autograd.grad(outputs[0].sum(), [x, kernel])
+    assert {each.dtype for each in (*outputs, *gradients)} == {dtype}
+    with pytest.raises(RuntimeError, match="dtype"):
+        weight.half() @ weight.float()
+    return [each.half().tolist() for each in (*outputs, *gradients)]
+
+
+def test_a_half_precision_product_is_the_float32_one_rounded_once():
+    assert on_cpu(convolve_and_multiply, HALF) == convolve_and_multiply(FLOAT)
 
 
 @under_cpu

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import os
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -58,9 +60,9 @@ def test_a_move_to_the_host_makes_a_copy():
 
 
 @under_cpu
-def test_devices(monkeypatch):
+def test_devices():
     assert torch.cuda.is_available()
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2,5,7"
     assert torch.cuda.device_count() == 3
     torch.cuda.set_device("cuda:2")
     with torch.cuda.device(1):
@@ -103,16 +105,19 @@ def test_a_prefetcher():
     assert start.elapsed_time(end) > 0
 
 
+def to_first_gpu(storage, location):
+    return storage.cuda(0)
+
+
 @pytest.mark.parametrize(
     "map_location",
-    [None, "cuda:1", torch.device("cuda"), {"cuda:0": "cuda:1"}, lambda s, _: s.cuda(0)],
+    [None, "cuda:1", torch.device("cuda"), {"cuda:0": "cuda:1"}, to_first_gpu],
     ids=["none", "name", "device", "dict", "function"],
 )
 @under_cpu
-def test_a_checkpoint_that_a_gpu_saved(map_location, monkeypatch):
+def test_a_checkpoint_that_a_gpu_saved(map_location):
     file = io.BytesIO()
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+    with mock.patch("torch.serialization.location_tag", lambda _: "cuda:0"):
         torch.save(torch.ones(2), file)
     file.seek(0)
     assert torch.load(file, map_location, weights_only=True).tolist() == [1, 1]
