@@ -2,28 +2,33 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
 import amp_shim
-from amp_shim import _torch, amp
+from amp_shim import _torch, amp, cpu
 from amp_shim.fp16_utils import FP16_Optimizer
-from amp_shim.recording import repeatability
+from amp_shim.recording import operations, repeatability
+from amp_shim.recording.operations import Scale
 from amp_shim.recording.recorder import Recorder
 
 _MARK = "_amp_shim_recorded"
+_PARTS_OF_A_LEVEL = ("cast_model_type", "keep_batchnorm_fp32", "master_weights")
 
 
 def install(settings: dict[str, Any]) -> None:
+    # Unlike is_available, this leaves the script time to set CUDA_VISIBLE_DEVICES.
+    if settings["cpu"] and not torch.cuda.device_count():
+        cpu.install()
     repeatability.seed_generators(settings["seed"] + int(os.environ.get("RANK") or 0))
     repeatability.choose_deterministic_kernels()
     dropout = functional.dropout
@@ -32,16 +37,19 @@ def install(settings: dict[str, Any]) -> None:
     recorder = Recorder(settings)
     _wrap(torch.autograd, "backward", recorder.backward)
     _wrap(torch.autocast, "__enter__", recorder.modules.enter_autocast)
-    _wrap(Optimizer, "__init__", functools.partial(_wrap_step, recorder.update))
-    _wrap(torch.amp.GradScaler, "__init__", functools.partial(_wrap_step, recorder.attempt))
-    scales = _Scales(recorder, settings["scale"])
+    for maker in ("__init__", "__setstate__"):
+        _wrap(nn.Module, maker, recorder.modules.add)
+    steps, scales = _Steps(recorder), _Scales(settings["scale"])
+    _wrap(Optimizer, "__init__", steps.new_optimizer)
+    _wrap(Optimizer, "__setattr__", steps.set_attribute)
+    _wrap(torch.amp.GradScaler, "__init__", steps.new_scaler)
     _wrap(torch.amp.GradScaler, "scale", scales.native)
     for wrapper in (FP16_Optimizer, amp_shim.optimizers.FP16_Optimizer):
-        _wrap(wrapper, "step", recorder.attempt)
+        _wrap(wrapper, "step", steps.of_wrapper)
         _wrap(wrapper, "backward", scales.fp16_optimizer)
     _wrap(amp, "scale_loss", contextlib.contextmanager(scales.apex))
-    if settings["float32"]:
-        _wrap(amp, "initialize", _initialize_in_float32)
+    _wrap(amp, "scale_loss", steps.scale_loss)
+    _wrap(amp, "initialize", functools.partial(_initialize, recorder, settings["as_o1"]))
     amp_shim.scale_loss, amp_shim.initialize = amp.scale_loss, amp.initialize
     _wrap(torch.serialization, "save", _announce_write)
     torch.save = torch.serialization.save
@@ -61,45 +69,93 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def _wrap_step(
-    around: Callable[..., Any], init: Callable[..., None], owner: object, /, *args: Any, **kw: Any
-) -> None:
-    """Wrap ``step`` in the new object's own class, since an override may never call the base's."""
-    _wrap(type(owner), "step", around)
-    init(owner, *args, **kw)
-
-
-def _initialize_in_float32(
-    initialize: Callable[..., Any], models: Any, optimizers: Any = None, *_: Any, **options: Any
+def _initialize(
+    recorder: Recorder, as_o1: bool, initialize: Callable[..., Any], /, *args: Any, **kw: Any
 ) -> Any:
-    return initialize(models, optimizers, opt_level="O0", num_losses=options.get("num_losses", 1))
+    options = inspect.signature(initialize).bind(*args, **kw).arguments
+    if options.get("enabled", True) and options.get("opt_level") in ("O2", "O3"):
+        recorder.facts.add("half weights")
+        if as_o1:
+            options.update(dict.fromkeys(_PARTS_OF_A_LEVEL), opt_level="O1")
+    return initialize(**options)
 
 
 def _announce_write(save: Callable[..., None], obj: object, f: Any, *args: Any, **kw: Any) -> None:
-    """torch opens the file in C++, which the guard's audit hook does not see."""
+    """torch opens the file in C++, which the mirror's audit hook does not see."""
     if isinstance(f, str | os.PathLike):
         sys.audit("torch.save", f)
     save(obj, f, *args, **kw)
 
 
-class _Scales:
-    """Tells the recorder each loss scale. With ``start``, no dynamic scale begins above that."""
+class _Steps:
+    """Finds each step, and each call that may skip one."""
 
-    def __init__(self, recorder: Recorder, start: float | None) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+
+    def new_optimizer(
+        self, init: Callable[..., None], new: Optimizer, /, *a: Any, **k: Any
+    ) -> None:
+        # In the object's own class, since an override may never call the base's.
+        _wrap(type(new), "step", self._recorder.update)
+        init(new, *a, **k)
+        self._recorder.overflows.add(new)
+
+    def new_scaler(self, init: Callable[..., None], new: object, /, *a: Any, **k: Any) -> None:
+        _wrap(type(new), "step", self._of_scaler)
+        init(new, *a, **k)
+
+    def _of_scaler(
+        self, step: Callable[..., Any], scaler: object, optimizer: object, *a: Any, **k: Any
+    ) -> Any:
+        return self._recorder.attempt(optimizer, step, scaler, optimizer, *a, **k)
+
+    def of_wrapper(self, step: Callable[..., Any], wrapper: object, *a: Any, **k: Any) -> Any:
+        return self._recorder.attempt(wrapper, step, wrapper, *a, **k)
+
+    def set_attribute(self, put: Callable[..., None], owner: object, name: str, value: Any) -> None:
+        """amp and mixed_precision.py skip in a ``step`` that they give the instance."""
+        put(owner, name, self._watched(owner, value) if name == "step" else value)
+
+    def scale_loss(
+        self, scale_loss: Callable[..., Any], loss: Tensor, optimizers: Any, *a: Any, **k: Any
+    ) -> Any:
+        for each in optimizers if isinstance(optimizers, list | tuple) else [optimizers]:
+            if hasattr(each, "step") and not isinstance(each, Optimizer):  # Such as LARC.
+                each.step = self._watched(each, each.step)
+        return scale_loss(loss, optimizers, *a, **k)
+
+    def _watched(self, optimizer: object, step: Callable[..., Any]) -> Callable[..., Any]:
+        function = getattr(step, "__func__", step)
+        if getattr(function, _MARK, None) is function:
+            return step
+
+        # LR schedulers need a bound method, and look for their own mark among its attributes.
+        @functools.wraps(function)
+        def method(owner: object, /, *args: Any, **kwargs: Any) -> Any:
+            return self._recorder.attempt(owner, step, *args, **kwargs)
+
+        setattr(method, _MARK, method)
+        return types.MethodType(method, optimizer)
+
+
+class _Scales:
+    """Marks each scaled loss. With ``start``, no dynamic scale begins above that."""
+
+    def __init__(self, start: float | None) -> None:
         self._start = start
         self._scalers: list[object] = []
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def native(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        is_the_shims = sys._getframe(2).f_globals.get("__name__", "").startswith("amp_shim.")
-        if is_the_shims or not scaler.is_enabled():
+        losses = outputs if isinstance(outputs, list | tuple) else [outputs]
+        # The shim reads its own GradScaler by scaling a constant.
+        if not (scaler.is_enabled() and all(getattr(loss, "grad_fn", None) for loss in losses)):
             return scale(scaler, outputs)
         if start := self._lower_start(scaler, scaler.get_scale()):
             scaler.load_state_dict({**scaler.state_dict(), "scale": start})
         scaled = scale(scaler, outputs)
-        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
-            self._recorder.mark_scaled(loss, scaler.get_scale())
+        for pair in zip(losses, scaled if losses is outputs else [scaled], strict=True):
+            operations.mark(*pair, Scale(scaler.get_scale(), is_dynamic=True))
         return scaled
 
     def apex(
@@ -117,9 +173,8 @@ class _Scales:
                 scaler._loss_scale = start
         with scale_loss(loss, optimizers, loss_id, *args, **kwargs) as scaled:
             if scalers and scaled is not loss:
-                self._recorder.mark_scaled(scaled, scalers[loss_id].loss_scale())
-                for each in optimizers if isinstance(optimizers, list | tuple) else [optimizers]:
-                    self._watch_for_skips(each)
+                scaler = scalers[loss_id]
+                operations.mark(loss, scaled, Scale(scaler.loss_scale(), scaler.dynamic))
             yield scaled
 
     def fp16_optimizer(
@@ -130,11 +185,10 @@ class _Scales:
         *a: Any,
         **k: Any,
     ) -> None:
-        if optimizer.dynamic_loss_scale and (
-            start := self._lower_start(optimizer, optimizer.loss_scale)
-        ):
+        is_dynamic = optimizer.dynamic_loss_scale
+        if is_dynamic and (start := self._lower_start(optimizer, optimizer.loss_scale)):
             optimizer.loss_scale = start
-        self._recorder.mark_scaled(loss, optimizer.loss_scale)
+        operations.mark(loss, loss, Scale(optimizer.loss_scale, is_dynamic))
         backward(optimizer, loss, *a, **k)
 
     def _lower_start(self, scaler: object, scale: float) -> float | None:
@@ -143,17 +197,3 @@ class _Scales:
             return None
         self._scalers.append(scaler)
         return self._start if self._start < scale else None
-
-    def _watch_for_skips(self, optimizer: Any) -> None:
-        """amp skips a step in a method of the instance, so the class's ``step`` never runs."""
-        if optimizer in self._optimizers or not hasattr(optimizer, "step"):
-            return
-        self._optimizers.add(optimizer)
-        step = optimizer.step
-
-        # LR schedulers need a bound method, and look for their own mark among its attributes.
-        @functools.wraps(getattr(step, "__func__", step))
-        def method(_: object, /, *args: Any, **kwargs: Any) -> Any:
-            return self._recorder.attempt(step, *args, **kwargs)
-
-        optimizer.step = types.MethodType(method, optimizer)

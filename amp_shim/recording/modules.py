@@ -1,39 +1,39 @@
-"""Watches the models: the modules' names, the dtype that each ran in, and the calling line."""
+"""Watches the models: the modules' names, the dtype that each ran in, and their state."""
 
 import collections
 import contextlib
-import os
-import sys
-import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-_HALF = (torch.float16, torch.bfloat16)
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    contextlib.__file__,
-)
+from amp_shim import cpu
+from amp_shim._policy import LOW_PRECISION
+from amp_shim.cpu import gpu
+from amp_shim.recording import operations
+from amp_shim.recording.lines import calling_line
+from amp_shim.recording.summaries import on_host, sketch
 
 
 class ModuleWatch:
-    """With ``noise``, each weight is also moved once by about that share of its size."""
-
-    def __init__(self, on_first_call: Callable[[], None], noise: float) -> None:
+    def __init__(self, on_first_call: Callable[[], None]) -> None:
         self._on_first_call = on_first_call
-        self._noise = noise
-        self._generator = torch.Generator().manual_seed(0)
+        self._was_called = False
+        # Every module, in the order of their making. A moving average is often never called.
+        self._all: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._pass: set[str] = set()
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._models: collections.Counter[str] = collections.Counter()
         self._parameter_names: dict[int, str] = {}
         self._seen: dict[str, dict[str, dict[str, str]]] = {"trained": {}, "evaluated": {}}
         self._inputs: float | None = None
         self._autocasts = 0
+        self._cast_devices: set[str] = set()
+        #: Whether a model has run on a type of device that no autocast block named.
+        self.was_passed_over = False
         self._autocast_dtype = torch.float16
         # For each module, how many autocast blocks had been entered when it was last called.
         self._calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -43,6 +43,38 @@ class ModuleWatch:
     def parameter_name(self, parameter: Tensor) -> str | None:
         return self._parameter_names.get(id(parameter))
 
+    def add(self, make: Callable[..., None], module: nn.Module, /, *args: Any, **kw: Any) -> None:
+        make(module, *args, **kw)
+        self._all[id(module)] = module
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (p for module in list(self._all.values()) for p in module.parameters(recurse=False))
+
+    def state(self, held: Container[int]) -> dict[str, list[float]]:
+        """Sketches of each module's buffers, and of its weights whose ids are not ``held``."""
+        modules = list(self._all.values())
+        children = {id(child) for module in modules for child in module.children()}
+        for module in modules:
+            if id(module) not in children:
+                self._meet(module)
+        found: dict[str, Tensor] = {}
+        for module in modules:
+            weights = [p for p in module.parameters(recurse=False) if id(p) not in held]
+            # Together, because a running mean by itself can be all rounding.
+            for kind, tensors in (("buffers", module.buffers(recurse=False)), ("weights", weights)):
+                for index, tensor in enumerate(filter(_has_values, tensors)):
+                    part = kind if tensor.is_floating_point() else "counters"
+                    name = f"{part} of {self._names.get(module, type(module).__name__)}"
+                    # A mask's -inf would hide all else.
+                    values = on_host(tensor).nan_to_num_(float("nan"), 0, 0)
+                    found[name] = found.get(name, 0) + sketch(values).roll(index)
+        return {name: values.tolist() for name, values in found.items()}
+
+    def take_pass(self) -> list[str]:
+        """The dtypes that the last backward pass went through."""
+        dtypes, self._pass = sorted(self._pass), set()
+        return dtypes
+
     def take(self) -> dict[str, Any]:
         """What was seen since the last call."""
         taken = {**self._seen, "inputs": self._inputs}
@@ -51,22 +83,25 @@ class ModuleWatch:
 
     def enter_autocast(self, enter: Callable[..., Any], block: torch.autocast) -> Any:
         entered = enter(block)
+        self._cast_devices.add(block.device)
         if dtype := _autocast_dtype(block.device):
             self._autocasts += 1
             self._autocast_dtype = dtype
         return entered
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        operations.keep_lines()
         self._calls[module] = self._autocasts
         if module not in self._names and next(module.parameters(), None) is not None:
             self._meet(module)
+            if not self._was_called:
+                self._was_called = True
+                self._on_first_call()
         if self._inputs is None and (first := next(_tensors(args), None)) is not None:
             with contextlib.suppress(RuntimeError):  # Under vmap or on `meta` there is no value.
                 self._inputs = float(first.detach().abs().sum(dtype=torch.float32))
 
     def _meet(self, model: nn.Module) -> None:
-        if not self._models:
-            self._on_first_call()
         wrappers = []
         while type(model).__name__.endswith("DataParallel") and hasattr(model, "module"):
             wrappers.append(model)
@@ -81,12 +116,6 @@ class ModuleWatch:
                 self._names[module] = name
                 for own, parameter in module.named_parameters(name, recurse=False):
                     self._parameter_names.setdefault(id(parameter), own)
-                    self._perturb(parameter)
-
-    def _perturb(self, parameter: Tensor) -> None:
-        if self._noise and parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
-            noise = torch.randn(parameter.shape, generator=self._generator, device="cpu")
-            parameter.data.copy_(parameter.data * (1 + self._noise * noise.to(parameter.device)))
 
     def _after(self, module: nn.Module, args: object, output: object) -> None:
         # Only matrix products have one right dtype. O2 and autocast differ on norms and lookups.
@@ -101,6 +130,8 @@ class ModuleWatch:
 
         def note(kind: str) -> None:
             self._seen[kind].setdefault(name, {}).setdefault(dtype, line)
+            if kind == "trained":
+                self._pass.add(dtype)
 
         if result.grad_fn is not None:
             result.grad_fn.register_prehook(lambda _: note("trained"))
@@ -108,12 +139,19 @@ class ModuleWatch:
             note("evaluated")
 
     def _dtype(self, module: nn.Module, weight: Tensor, result: Tensor) -> torch.dtype:
-        if dtype := _autocast_dtype(weight.device.type):
+        device = "cuda" if is_emulated() else weight.device.type
+        self.was_passed_over |= bool(self._cast_devices) and device not in self._cast_devices
+        if dtype := _autocast_dtype(device):
             return dtype
-        if weight.dtype in _HALF:
+        if weight.dtype in LOW_PRECISION:
             return weight.dtype
         # A forward method may enter autocast itself, and widen what it returns.
         return self._autocast_dtype if self._autocasts > self._calls[module] else result.dtype
+
+
+def is_emulated() -> bool:
+    """Whether the script has used the GPU that ``--cpu`` stands in for."""
+    return bool(cpu.install.cache_info().currsize) and gpu.is_used()
 
 
 def _autocast_dtype(device: str) -> torch.dtype | None:
@@ -129,13 +167,5 @@ def _tensors(value: object) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def calling_line() -> str:
-    """The script's innermost line on the stack that is not inside a module's forward pass."""
-    found = ""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        file = frame.f_code.co_filename
-        if file == torch_module.__file__:
-            found = ""
-        elif not found and not file.startswith(_LIBRARIES):
-            found = f"{os.path.abspath(file)}:{line}"
-    return found
+def _has_values(tensor: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized)

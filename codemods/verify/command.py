@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import shlex
 import signal
 import sys
@@ -14,10 +15,11 @@ from typing import Any
 
 import click
 
-from codemods.verify import plot, report, sources, verdict
+from codemods.engine.settings import Settings
+from codemods.verify import coverage, plot, report, sources, verdict
 from codemods.verify.records import CannotRun
 from codemods.verify.runs import Runner
-from codemods.verify.sandbox import Sandbox
+from codemods.verify.sandbox.view import Sandbox
 from codemods.verify.verdict import Result, Versions
 
 _STATUS = {"same": 0, "different": 1, "cannot tell": 2}
@@ -28,6 +30,17 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _COUNT, _SEED = click.IntRange(min=1), click.IntRange(0, 2**31)
 _SECONDS, _FORMAT = click.FloatRange(min=0, min_open=True), click.Choice(["text", "json"])
+_REFUSED = re.compile(
+    "cannot discard a write|Permission denied|Read-only file system|Value too large for defined"
+)
+_WRITE_ELSEWHERE = (
+    "The command may have failed on a write that verify cannot discard on this system. Send that "
+    "output to a new folder in the project, by a relative path."
+)
+_ALLOW_OVERLAYS = (
+    " Or allow overlay mounts: in Docker, with --cap-add SYS_ADMIN --security-opt "
+    "apparmor=unconfined."
+)
 
 
 class _EndsWithCommand(click.Command):
@@ -47,13 +60,16 @@ class _EndsWithCommand(click.Command):
 @click.option("--project", type=_FOLDER, help="The project's top.  [default: git's, or .]")
 @click.option("--format", "style", type=_FORMAT, default="text", help="The form of the report.")
 @click.option("--plot", "picture", type=_FILE, help="Draw the runs in a .png, .svg or .pdf file.")
+@click.option(
+    "--unprotected", is_flag=True, help="Run even if only Python's writes can be held back."
+)
 @click.help_option("-h", "--help")
 @click.argument("migration", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 def verify(style: str, picture: Path | None, **options: Any) -> None:
     """Run COMMAND before and after the migration, and say whether training stayed the same.
 
-    COMMAND runs a few times, for a few steps each. The project's files are not changed. Any other
-    option, such as --device-type, goes to the migration.
+    COMMAND runs a few times, for a few steps each. No file is changed. Any other option, such as
+    --add-amp, goes to the migration.
 
     \b
     Examples:
@@ -64,9 +80,10 @@ def verify(style: str, picture: Path | None, **options: Any) -> None:
     """
     if not options["command"]:
         raise click.UsageError("Give the training command after --, as in: -- python train.py")
-    if options["before"] and options["migration"]:
+    options["settings"] = settings = _settings(options.pop("migration"))
+    if options["before"] and (unused := sorted(settings.keys() - {"opt_level"})):
         raise click.UsageError(
-            f"With --before nothing is migrated, so {options['migration'][0]} has no use."
+            f"With --before nothing is migrated, so --{unused[0].replace('_', '-')} has no use."
         )
     if sys.platform != "linux":
         raise click.UsageError("verify runs only on Linux.")
@@ -90,6 +107,17 @@ def verify(style: str, picture: Path | None, **options: Any) -> None:
     context.exit(_STATUS[result.verdict])
 
 
+def _settings(arguments: Sequence[str]) -> dict[str, Any]:
+    """The migration's options, as ``amp-migrate`` itself reads them."""
+    migrate: click.Command = click.get_current_context().obj
+    given = migrate.make_context("amp-migrate", [".", *arguments]).params
+    if strays := given["paths"][1:]:
+        raise click.UsageError(f"{strays[0]} is no option. The command goes after --.")
+    if given["dtype"] and not given["add_amp"]:
+        raise click.UsageError("--dtype only applies with --add-amp.")
+    return {name: value for name, value in given.items() if name in Settings._fields and value}
+
+
 def _interrupt(*_: object) -> None:
     """A second Ctrl-C must not cut the cleanup short."""
     for number in _SIGNALS:
@@ -100,34 +128,41 @@ def _interrupt(*_: object) -> None:
 def _compare(
     progress: _Progress,
     command: Sequence[str],
-    migration: Sequence[str],
+    settings: dict[str, Any],
     before: str | None,
     project: Path | None,
+    unprotected: bool,
     **limits: Any,
 ) -> Result:
-    sandbox = _sandbox(project or sources.find_project(Path.cwd()))
-    old = sources.at_revision(sandbox.project, before) if before else {}
-    new = {} if before else sources.migrated(sandbox, {}, migration)
+    top = project or sources.find_project(Path.cwd())
+    sandbox = _sandbox(top, command, unprotected)
+    old = sources.at_revision(top, before) if before else {}
+    new = {} if before else sources.migrated(top, {}, settings)
     if old == new:
         raise CannotRun(
             f"No tracked file differs from {before}, so there is nothing to compare."
             if before
-            else f"amp-migrate would change nothing in {sandbox.project}. To check a migration "
+            else f"amp-migrate would change nothing in {top}. To check a migration "
             "that is already made, name the revision from before it, as in --before HEAD."
         )
     versions = Versions(
         old,
         new,
-        repaired=lambda: sources.migrated(sandbox, old, ["--ignore", "APEX,AMP"]),
-        may_add_amp=lambda run: not run.imported_apex if before else "--add-amp" in migration,
+        repaired=lambda: sources.migrated(top, old, {"ignore": ("APEX", "AMP")}),
+        may_add_amp=lambda run: "apex" not in run.facts if before else "add_amp" in settings,
+        coverage=lambda ran, *runs: coverage.measure(sources.texts(top, ran, new), command, *runs),
+        accepts_o1="opt_level" in settings,
+        is_for_cuda=sources.is_for_cuda(top, sources.texts(top, old, new), settings),
     )
-    _echo(_warning(sandbox, command, limits["steps"]), err=True)
-    changed = [*old, *new]
-    runner = Runner(sandbox, command, Path.cwd(), changed=changed, progress=progress, **limits)
-    return verdict.verify(runner, versions)
+    _echo(_banner(sandbox, limits["steps"]), err=True)
+    runner = Runner(sandbox, changed=[*old, *new], progress=progress, **limits)
+    result = verdict.verify(runner, versions)
+    if _REFUSED.search(result.output or ""):
+        result.notes.append(_WRITE_ELSEWHERE + _ALLOW_OVERLAYS * ("overlay" not in sandbox.method))
+    return result
 
 
-def _sandbox(project: Path) -> Sandbox:
+def _sandbox(project: Path, command: Sequence[str], unprotected: bool) -> Sandbox:
     if not Path.cwd().is_relative_to(project):
         raise CannotRun(f"Run verify from a folder inside the project, {project}.")
     if Path(tempfile.gettempdir()).resolve().is_relative_to(project):
@@ -135,17 +170,20 @@ def _sandbox(project: Path) -> Sandbox:
             f"The project, {project}, holds the folder for temporary files. "
             "Name a smaller one with --project, or set TMPDIR."
         )
-    return Sandbox(project)
-
-
-def _warning(sandbox: Sandbox, command: Sequence[str], steps: int) -> Iterable[str]:
-    yield f"Running `{shlex.join(command)}` several times, for up to {steps} steps each."
-    yield "What it writes in the project is discarded. Its effects elsewhere are the usual ones."
-    if not sandbox.is_enforced:
-        yield (
-            "Warning: this system has neither overlay mounts nor Landlock, so only Python's writes "
-            "are held back. A shell command such as cp can still replace a file of the project."
+    sandbox = Sandbox(project, command)
+    if sandbox.method == "none" and not unprotected:
+        raise CannotRun(
+            "This system has neither overlay mounts nor Landlock, so a shell command or native "
+            "code could change your files. If they are safe to lose, as in a fresh container, add "
+            f"--unprotected.{_ALLOW_OVERLAYS}"
         )
+    return sandbox
+
+
+def _banner(sandbox: Sandbox, steps: int) -> Iterable[str]:
+    yield f"Running `{shlex.join(sandbox.command)}` several times, for up to {steps} steps each."
+    held = "What Python writes" if sandbox.method == "none" else "What it writes"
+    yield f"{held} is discarded. Effects over a network, such as a tracker's runs, still happen."
 
 
 class _Progress:

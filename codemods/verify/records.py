@@ -1,10 +1,10 @@
-"""Reads what ``amp_shim.recording`` wrote: a file of JSON lines for each process of a run."""
+"""Reads what ``amp_shim.recording`` wrote: files of JSON lines, for each process of a run."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,8 @@ from typing import Any
 
 #: For each module, the dtypes that it ran in, each with the line that called the model.
 Dtypes = dict[str, dict[str, str]]
+#: A few numbers for a tensor. Two sketches are about as far apart as their tensors.
+Sketch = list[float]
 
 
 class CannotRun(Exception):
@@ -28,19 +30,38 @@ class Pass:
 
     loss: float
     scale: float | None
+    is_dynamic: bool
     line: str
+    #: The same for passes that the script makes at the same place.
+    site: int
+    #: Those of the modules that it went through.
+    dtypes: list[str]
+    #: By name, the dtype and line of each sum, and of each operation near the loss.
+    operations: dict[str, list[tuple[str, str]]]
+    #: Whether an overflow was forced in it. With no dynamic scale, its step was left out instead.
+    forced: bool
+    #: Whether its site has had that overflow and the step after it, and at which scale.
+    follows_overflow: bool
+    overflowed_at: float | None
 
 
 @dataclass(frozen=True)
 class Update:
-    """An update that was applied, as one name and four norms for each parameter."""
+    """An update that was applied. Each list but ``groups`` has an entry for each parameter."""
 
     names: list[str | None]
+    #: The size and the settings of each parameter group.
+    groups: list[tuple[int, dict[str, Any]]]
+    #: Of the gradients.
+    sketches: list[Sketch]
+    # The rest are norms.
     weights: list[float]
     gradients: list[float]
     changes: list[float]
     #: Of the change with each element times its gradient.
     weighted_changes: list[float]
+    #: Of what the script itself did to the weights since the step before.
+    edits: list[float]
 
 
 @dataclass(frozen=True)
@@ -49,12 +70,14 @@ class Step:
 
     passes: list[Pass]
     update: Update | None
-    line: str = ""
-    trained: Dtypes = field(default_factory=dict)
-    evaluated: Dtypes = field(default_factory=dict)
-    inputs: float | None = None
-    seconds: float = 0.0
-    memory: int = 0
+    line: str
+    trained: Dtypes
+    evaluated: Dtypes
+    #: Buffers, and the weights that no optimizer holds.
+    state: dict[str, Sketch]
+    inputs: float | None
+    seconds: float
+    memory: int | None
 
 
 @dataclass
@@ -63,7 +86,12 @@ class Run:
     #: The backward passes of a run that was stopped because no step followed them.
     stalled: list[Pass] = field(default_factory=list)
     called_a_model: bool = False
-    imported_apex: bool = False
+    #: "apex" if it was imported, "half weights" if O2 or O3 was asked for, "forced" once a gradient
+    #: was made to overflow, "emulated" if the CPU stood in for a GPU that the script used, and
+    #: "other device" if a model ran on a type of device that no autocast block named.
+    facts: set[str] = field(default_factory=set)
+    #: For each changed file, the lines that ran. Line 0 stands for reading it as data.
+    lines: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     #: The exit status, or None if the run was stopped.
     status: int | None = None
     output: str = ""
@@ -77,9 +105,14 @@ class Run:
         for steps in self.ranks.values():
             yield from steps
 
+    def passes(self) -> list[Pass]:
+        return [each for step in self.all_steps() for each in step.passes] + self.stalled
+
     def scales(self) -> list[float]:
-        passes = [each for step in self.all_steps() for each in step.passes] + self.stalled
-        return [each.scale for each in passes if each.scale]
+        return [each.scale for each in self.passes() if each.scale]
+
+    def dynamic_scales(self) -> list[float]:
+        return [each.scale for each in self.passes() if each.scale and each.is_dynamic]
 
     def dtypes(self) -> set[str]:
         """Those that training ran in."""
@@ -98,21 +131,22 @@ class Reader:
         self._offsets: Counter[Path] = Counter()
 
     def read(self) -> None:
-        records = [record for path in self._folder.iterdir() for record in self._new_records(path)]
-        for record in sorted(records, key=lambda record: record["time"]):
+        for record in sorted(self._new_records("*.jsonl"), key=lambda record: record.pop("time")):
             self._add(**record)
+        for name, line in self._new_records("*.lines"):
+            self.run.lines[name].add(line)
 
-    def _new_records(self, path: Path) -> Iterator[dict[str, Any]]:
-        with path.open("rb") as file:
-            file.seek(self._offsets[path])
-            for line in (line for line in file.read().splitlines(True) if line.endswith(b"\n")):
-                self._offsets[path] += len(line)
-                yield json.loads(line.replace(self._root, b'"'))
+    def _new_records(self, pattern: str) -> Iterator[Any]:
+        for path in self._folder.glob(pattern):
+            with path.open("rb") as file:
+                file.seek(self._offsets[path])
+                for line in (line for line in file.read().splitlines(True) if line.endswith(b"\n")):
+                    self._offsets[path] += len(line)
+                    yield json.loads(line.replace(self._root, b'"'))
 
-    def _add(self, event: str, rank: int, apex: bool, **fields: Any) -> None:
-        del fields["version"], fields["time"]
+    def _add(self, event: str, rank: int, facts: list[str], **fields: Any) -> None:
         self.run.called_a_model = True
-        self.run.imported_apex |= apex
+        self.run.facts.update(facts)
         self.stopped[rank] = self.stopped.get(rank, False) or event == "stop"
         passes = [Pass(**each) for each in fields.pop("passes", [])]
         if event == "stall":

@@ -10,11 +10,10 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from codemods.verify import compare
 from codemods.verify.records import Run, Step
 from codemods.verify.verdict import Result
 
-_WIDTH = 100
+_WIDTH, _MOST_MISSED = 100, 20
 
 
 def as_text(result: Result) -> Iterator[str]:
@@ -26,9 +25,15 @@ def as_text(result: Result) -> Iterator[str]:
         yield f"{'':16}{'before':>18}{'after':>18}"
         for row in columns[0]:
             yield f"  {row:14}{columns[0][row]:>18}{columns[1][row]:>18}"
+    if result.missed:
+        yield ""
+        yield "These changes never ran:"
+        yield from (f"  {place}" for place in result.missed[:_MOST_MISSED])
+        if len(result.missed) > _MOST_MISSED:
+            yield f"  and {len(result.missed) - _MOST_MISSED} more, which --format json lists"
     for note in result.notes:
         yield ""
-        yield from textwrap.wrap(f"Note: {note}", _WIDTH)
+        yield from _wrapped(f"Note: {note}")
     if result.output:
         yield ""
         yield "The end of the command's output:"
@@ -38,12 +43,10 @@ def as_text(result: Result) -> Iterator[str]:
 def _headline(result: Result) -> Iterator[str]:
     if result.reason:
         first, *rest = result.reason.splitlines()
-        yield from textwrap.wrap(
-            f"Cannot tell. {first}", _WIDTH, break_on_hyphens=False, break_long_words=False
-        )
+        yield from _wrapped(f"Cannot tell. {first}")
         yield from (f"  {line}" for line in rest)
         return
-    before, after = result.runs["before"], result.runs["after"]
+    before = result.runs["before"]
     several = len(before.ranks) > 1
     if found := result.difference:
         rank = f" of rank {found.rank}" if several else ""
@@ -56,9 +59,22 @@ def _headline(result: Result) -> Iterator[str]:
         return
     steps = "1 step" if len(before.steps) == 1 else f"{len(before.steps)} steps"
     ranks = f" on each of {len(before.ranks)} ranks" if several else ""
-    gap = max(gap.size for gap in compare.gaps(before, after))
-    closeness = f"to within {max(gap, 1e-4):.2%}" if gap else "exactly"
-    yield f"Same. Over {steps}{ranks}, the losses, gradients and updates agree {closeness}."
+    last = result.runs.get("after, pinned", result.runs["after"])
+    is_forced = any(each.follows_overflow and each.is_dynamic for each in last.passes())
+    extent = f"Over {steps}{ranks}{', with a forced overflow' * is_forced},"
+    if result.gap is None:
+        yield from _wrapped(f"Same. {extent} the runs agree exactly.")
+        return
+    where = result.gap.where
+    size = f"{100 * result.gap.size:.2g}%" if result.gap.size >= 1e-4 else "under 0.01%"
+    what = f"{where.quantity} of {where.module}" if where.module else where.quantity
+    yield from _wrapped(
+        f"Same. {extent} the largest gap is {size}, in the {what} at step {where.step}."
+    )
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
 
 
 def _column(run: Run) -> dict[str, str]:
@@ -69,13 +85,12 @@ def _column(run: Run) -> dict[str, str]:
         "skipped steps": str(sum(step.update is None for step in run.steps)),
         "loss scale": f"{scales[-1]:g}" if scales else "none",
         "dtype": "+".join(sorted(run.dtypes())) or "unknown",
-        "peak memory": f"{_peak_memory(run) / 2**20:,.0f} MiB",
-        "time per step": f"{1000 * _seconds_per_step(run):,.1f} ms",
     }
 
 
-def _peak_memory(run: Run) -> int:
-    return max(step.memory for step in run.all_steps())
+def _peak_memory(run: Run) -> int | None:
+    peaks = [step.memory or 0 for step in run.all_steps()]
+    return max(peaks) if all(peaks) else None
 
 
 def _seconds_per_step(run: Run) -> float:
@@ -84,10 +99,13 @@ def _seconds_per_step(run: Run) -> float:
 
 
 def as_json(result: Result) -> str:
+    gap = result.gap if result.verdict == "same" else None
     document = {
         "version": 1,
         "verdict": result.verdict,
         "difference": result.difference and dataclasses.asdict(result.difference),
+        "largest_gap": gap and {"size": gap.size, **dataclasses.asdict(gap.where)},
+        "never_ran": result.missed,
         "reason": result.reason,
         "notes": result.notes,
         "output": result.output,
@@ -113,6 +131,7 @@ def _step_fields(step: Step) -> dict[str, Any]:
         "losses": [_finite(each.loss) for each in step.passes],
         "loss_scales": [each.scale for each in step.passes],
         "skipped": step.update is None,
+        "forced_overflow": any(each.forced for each in step.passes),
         "gradient_norm": step.update and _finite(math.hypot(*step.update.gradients)),
         "update_norm": step.update and _finite(math.hypot(*step.update.changes)),
         "dtypes": {module: sorted(seen) for module, seen in sorted(step.trained.items())},

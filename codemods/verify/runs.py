@@ -9,11 +9,11 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.verify.records import CannotRun, Reader, Run
-from codemods.verify.sandbox import Changes, Sandbox, View
+from codemods.verify.sandbox.view import Changes, Sandbox, View
 
 _SHIM = Path(__file__).resolve().parents[2] / "amp_shim"
 _BOOT = os.pathsep.join(str(_SHIM / part / "boot") for part in ("launcher", "recording"))
@@ -34,19 +34,19 @@ class Variant:
     passes: int = 2000
     #: The highest loss scale to start from.
     scale: float | None = None
-    #: The share of its size by which each weight is perturbed.
-    noise: float = 0.0
-    #: Whether ``amp.initialize`` is held to O0.
-    float32: bool = False
-    #: The steps to skip, from 0.
-    skips: Sequence[int] = ()
+    #: Whether the weights are set near their start after each step.
+    pin: bool = False
+    #: Whether an overflow is forced for each optimizer.
+    overflow: bool = True
+    #: Whether ``amp.initialize`` takes O2 and O3 for O1.
+    as_o1: bool = False
+    #: Whether the CPU stands in for a GPU, if there is none.
+    cpu: bool = False
 
 
 @dataclass(frozen=True)
 class Runner:
     sandbox: Sandbox
-    command: Sequence[str]
-    cwd: Path
     steps: int
     seed: int
     timeout: float | None
@@ -54,22 +54,21 @@ class Runner:
     changed: Sequence[str]
     #: Is told a run's label and its steps so far.
     progress: Callable[[str, int], None]
-    start: float = field(default_factory=time.time)
 
     def __call__(self, variant: Variant) -> Run:
         self.progress(variant.label, 0)
         with self.sandbox.view(variant.changes) as view:
-            records, log = view.scratch / "records", view.scratch / "output"
+            records, log = view.shared / "records", view.shared / "output"
             records.mkdir()
-            reader = Reader(records, view.root)
+            reader = Reader(records, view.place_of(self.sandbox.project))
             environment = self._environment(view, variant, records)
             with (
                 log.open("ab") as output,
-                view.start(self.command, self.cwd, environment, output, output) as process,
+                view.start(self.sandbox.command, environment, output) as process,
             ):
                 in_time = self._follow(process, reader, variant.label)
                 reader.run.status = process.returncode
-            reader.run.output = _end_of(log).replace(str(view.root), str(view.project))
+            reader.run.output = _end_of(log).replace(str(view.mirror or ""), "")
         if not in_time:
             raise CannotRun(
                 f"The run '{variant.label}' took more than {self.timeout:g} seconds.",
@@ -99,18 +98,20 @@ class Runner:
             "steps": self.steps,
             "seed": self.seed,
             **{name: value for name, value in vars(variant).items() if name != "changes"},
-            "project": str(view.project),
-            "private": view.private,
+            "project": str(self.sandbox.project),
+            "shared": str(view.shared),
+            "mirror": view.mirror and str(view.mirror),
             "changed": list(self.changed),
-            "start": self.start,
         }
         inherited = {name: view.translate(value) for name, value in os.environ.items()}
         return {
             "PYTHONHASHSEED": str(self.seed),
             **inherited,
             "AMP_SHIM_RECORD": json.dumps(settings),
-            "PATH": _path_with_wrappers(view.scratch / "bin"),
+            "AMP_SHIM_BOOT": _BOOT,
+            "PATH": _path_with_wrappers(view.shared / "bin"),
             "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, inherited.get("PYTHONPATH")])),
+            "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUNBUFFERED": "1",
             "TORCH_COMPILE_DISABLE": "1",  # Compiled code would not call the recorder's hooks.
             "TORCHDYNAMO_DISABLE": "1",
@@ -118,7 +119,7 @@ class Runner:
 
 
 def _path_with_wrappers(folder: Path) -> str:
-    """Shell scripts often replace PYTHONPATH, so each Python on PATH gets ours back first."""
+    """Scripts replace PYTHONPATH, and only a Python that has amp-shim reads AMP_SHIM_BOOT."""
     folder.mkdir()
     for name in _PYTHONS:
         if program := shutil.which(name):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from codemods.engine import checking, discovery, runner
+from codemods.files import storage
+from codemods.verify.coverage import Texts
 from codemods.verify.records import CannotRun
-from codemods.verify.sandbox import Changes, Sandbox
+from codemods.verify.sandbox.view import Changes
 
-# Our own folder replaces the project on the path, so that no file there is taken for a library.
-_AMP_MIGRATE = "import sys; sys.path[0] = sys.argv.pop(1); from codemods.cli import main; main()"
+_CASTS_ON_CPU = re.compile(rb"""(autocast|GradScaler)\(\s*(\w+\s*=\s*)?["']cpu["']|\.cpu\.amp\b""")
 
 
 def find_project(cwd: Path) -> Path:
@@ -36,59 +38,47 @@ def at_revision(project: Path, revision: str) -> Changes:
     return _differing(project, changes)
 
 
-def migrated(sandbox: Sandbox, base: Changes, options: Sequence[str]) -> Changes:
-    """``base``, and on top of it what ``amp-migrate`` would write with these options."""
-    package = str(Path(__file__).parents[2])
-    command = [sys.executable, "-c", _AMP_MIGRATE, package, "--diff", *options, "."]
-    with sandbox.view(base) as view:
-        patch, errors = view.scratch / "patch", view.scratch / "errors"
-        with (
-            patch.open("wb") as stdout,
-            errors.open("wb") as stderr,
-            view.start(command, sandbox.project, os.environ, stdout, stderr) as process,
-        ):
-            status = process.wait()
-        # A file that cannot be read gives status 2, and the others are migrated all the same.
-        if patch.stat().st_size:
-            return _differing(sandbox.project, {**base, **_apply(patch, sandbox.project, base)})
-        if status not in (0, 1):
-            said = errors.read_text(errors="replace").strip().splitlines()
-            raise CannotRun("\n".join(["amp-migrate failed:", *said[-5:]]))
-    return base
+def migrated(project: Path, base: Changes, settings: Mapping[str, Any]) -> Changes:
+    """``base``, and on top of it what ``amp-migrate`` would write with these settings."""
+    found = discovery.discover([project], settings)
+    for each, _ in found.projects:
+        for name, content in base.items():
+            if project / name in each.targets:
+                each.update(storage.decode(project / name, content))
+    runs = runner.analyse(found, "diff", checking.available_cores())
+    changes = dict(base)
+    for change in runner.outcome(found, runs, "diff").changes:
+        changes[os.path.relpath(change.after.path, project)] = change.after.encode()
+    return _differing(project, changes)
+
+
+def texts(project: Path, old: Changes, new: Changes) -> Texts:
+    def text(changes: Changes, name: str) -> bytes | None:
+        return changes[name] if name in changes else _on_disk(project / name)
+
+    both = {name: (text(old, name), text(new, name)) for name in {*old, *new}}
+    return {name: pair for name, pair in both.items() if pair[0] != pair[1]}
+
+
+def is_for_cuda(project: Path, changed: Texts, settings: Mapping[str, Any]) -> bool:
+    """False for a change that casts on the CPU, which a stand-in for a GPU would defeat."""
+    found = discovery.discover([project], settings).projects
+    return all(each.device_type == "cuda" for _, each in found) and not any(
+        _CASTS_ON_CPU.search(new or b"") for _, new in changed.values()
+    )
 
 
 def _differing(project: Path, changes: Changes) -> Changes:
-    return {
-        name: content
-        for name, content in changes.items()
-        if not (project / name).is_file() or content != (project / name).read_bytes()
-    }
+    return {name: new for name, new in changes.items() if new != _on_disk(project / name)}
 
 
-def _apply(patch: Path, project: Path, base: Changes) -> Changes:
-    with tempfile.TemporaryDirectory(dir=patch.parent) as name:
-        folder = Path(name)
-        _git(folder, "init", "--quiet")
-        listed = _git(folder, "apply", "--numstat", "-z", str(patch)).split(b"\0")[:-1]
-        names = [os.fsdecode(entry.split(b"\t", 2)[2]) for entry in listed]
-        for path in names:
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            if path in base:
-                (folder / path).write_bytes(base[path])
-            elif (project / path).is_file():
-                shutil.copyfile(project / path, folder / path)
-            else:
-                raise CannotRun(
-                    f"The migration changes {path}, which is outside {project}. "
-                    "Give --project a folder that holds both."
-                )
-        _git(folder, "-c", "core.autocrlf=false", "apply", "--whitespace=nowarn", str(patch))
-        return {path: (folder / path).read_bytes() for path in names}
+def _on_disk(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
 
 
 def _git(folder: Path, *arguments: str) -> bytes:
     if shutil.which("git") is None:
-        raise CannotRun("verify needs git, which is not on PATH.")
+        raise CannotRun("--before needs git, which is not on PATH.")
     # In a git hook these name the user's repository, whatever the folder.
     environment = {
         k: v

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from codemods.verify import compare
-from codemods.verify.compare import Difference
+from codemods.verify import exact, gaps, notes
+from codemods.verify.alignment import Difference, earliest
+from codemods.verify.coverage import Coverage
+from codemods.verify.gaps import Gap, Gaps
 from codemods.verify.records import CannotRun, Run
 from codemods.verify.runs import Variant
-from codemods.verify.sandbox import Changes
+from codemods.verify.sandbox.view import Changes
 
 Verdict = Literal["same", "different", "cannot tell"]
 
-# Where rounding alone explains a gap this wide, agreement says nothing.
-_WIDEST_GAP = 0.25
-# O0 also differs from O2 in having no master weights, so a gap this wide is not taken for rounding.
-_WIDEST_FLOAT32_GAP = 0.1
-# The second start is this far below the lowest scale that the runs reached.
+# The pinned runs start this far below the lowest scale that the free runs reached.
 _SCALE_MARGIN = 4
+_NO_HALF_KERNEL = re.compile("could not create a primitive descriptor")
 
 
 @dataclass
@@ -33,6 +33,10 @@ class Result:
     output: str | None = None
     notes: list[str] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
+    #: With "same", the largest gap, unless there is none.
+    gap: Gap | None = None
+    #: The changed files and blocks that never ran.
+    missed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Versions:
     repaired: Callable[[], Changes]
     #: Given the first run, whether going from fp32 to mixed precision is the point of the change.
     may_add_amp: Callable[[Run], bool]
+    #: Given the two versions that ran and their runs, how much of the change those reached.
+    coverage: Callable[[Changes, Run, Run], Coverage]
+    #: Whether the user accepts O1 in place of O2 and O3.
+    accepts_o1: bool = False
+    #: Whether the change is meant for a GPU.
+    is_for_cuda: bool = False
 
 
 def verify(run: Callable[[Variant], Run], versions: Versions) -> Result:
@@ -60,49 +70,32 @@ class _Comparison:
         self.result = Result()
         self._runner = run
         self._versions = versions
-        self._old = Variant("before", versions.before)
-        self._new = Variant("after", versions.after)
+        self._old = Variant(
+            "before", versions.before, as_o1=versions.accepts_o1, cpu=versions.is_for_cuda
+        )
+        self._adds_amp = False
 
     def find_difference(self) -> Difference | None:
         before = self._first_run()
+        # The stand-in would cast for CUDA even in a script that never leaves the CPU.
+        self._old = replace(self._old, cpu="emulated" in before.facts)
         longest = max(len(step.passes) for step in before.all_steps())
-        self._new = replace(self._new, passes=4 * longest + 50)
-        after = self._run(self._new)
+        new = replace(self._old, changes=self._versions.after, passes=4 * longest + 50)
+        after = self._run(replace(new, label="after"))
         if not after.called_a_model:
             _require_steps(after, "after")
-        if after.imported_apex:
-            self.result.notes.append(
-                "After the change the project still imports apex, which the launcher supplied here."
+        if after.status and _NO_HALF_KERNEL.search(after.output):
+            raise CannotRun(
+                "The run 'after' needs a half-precision kernel that this CPU lacks.", after.output
             )
-        # These show only with an overflow, so a lower scale would hide them.
-        fault = compare.earliest(
-            compare.applied_overflow(before, after), compare.scale_difference(before, after)
-        )
-        if not fault and not after.status and compare.overflowed_differently(before, after):
-            before, after = self._run_at_a_lower_scale(before, after)
-        dtype = self._dtype_difference(before, after)
-        if dtype and dtype.step == 1:
-            return dtype
-        rounding = compare.epsilon(before, after)
-        repeat = self._run(replace(self._old, label="before, again"))
-        _require_steps(repeat, "before, again")
-        unrepeatable = compare.earliest(
-            compare.beyond_rounding(before, repeat, rounding),
-            compare.skip_difference(before, repeat),
-            compare.length_difference(before, repeat),
-        )
-        definite = compare.earliest(
-            dtype, fault, compare.skip_difference(before, after), self._early_end(before, after)
-        )
-        gap = compare.beyond_rounding(before, after, rounding)
-        if gap and all(gap.step < other.step for other in (definite, unrepeatable) if other):
-            gap = self._beyond_amplified_rounding(before, after, repeat, rounding)
-        found = compare.earliest(definite, gap)
-        if unrepeatable and not (found and found.step < unrepeatable.step):
-            raise CannotRun(_not_repeatable(before, repeat, unrepeatable, rounding))
+        self._adds_amp = before.dtypes() == {"float32"} and self._versions.may_add_amp(before)
+        self.result.notes += notes.about_runs(before, after, self._adds_amp, self._old.as_o1)
+        coverage = self._versions.coverage(self._old.changes, before, after)
+        found = self._fault(before, after) or self._compare(before, after, new)
         if not found:
-            _require_training(before)
-            self._note_dtypes(before, after)
+            self.result.missed = coverage.missed
+            _require_evidence(before, after, coverage)
+            self.result.notes += notes.about_agreement(before, after)
         return found
 
     def _run(self, variant: Variant) -> Run:
@@ -111,95 +104,99 @@ class _Comparison:
 
     def _first_run(self) -> Run:
         before = self._run(self._old)
-        if before.status and (repaired := self._versions.repaired()) != self._old.changes:
-            if repaired == self._new.changes:
-                raise CannotRun(
-                    "The project fails as it is, and the change holds only fixes that do not "
-                    "concern mixed precision. So there is no earlier training to compare with.",
-                    before.output,
-                )
-            files = sorted({name for name, _ in repaired.items() ^ self._old.changes.items()})
+        if before.status and not _was_forced(before):
+            before = self._repaired(before)
+        if _was_forced(before) and (before.status or exact.applied_overflow(before)):
             self.result.notes.append(
-                "The project fails as it is, so 'before' has the fixes that do not concern mixed "
-                f"precision, in {', '.join(files)}. Those fixes are not compared."
+                "The code from before the change does not survive an overflow, so none was forced."
             )
-            self._old = replace(self._old, changes=repaired)
-            before = self._run(self._old)
+            self._old = replace(self._old, overflow=False)
+            return self._first_run()
         _require_steps(before, "before")
         return before
 
-    def _run_at_a_lower_scale(self, before: Run, after: Run) -> tuple[Run, Run]:
-        """Runs that skipped other batches have other weights, so start where neither overflows."""
-        scale = min(before.scales() + after.scales()) / _SCALE_MARGIN
+    def _repaired(self, failed: Run) -> Run:
+        if (repaired := self._versions.repaired()) == self._old.changes:
+            return failed
+        if repaired == self._versions.after:
+            raise CannotRun(
+                "The project fails as it is, and the change holds only fixes that do not "
+                "concern mixed precision. So there is no earlier training to compare with.",
+                failed.output,
+            )
+        files = sorted({name for name, _ in repaired.items() ^ self._old.changes.items()})
         self.result.notes.append(
-            "The runs overflowed at different steps, so they are compared with a loss scale "
-            f"that starts at {scale:g}."
+            "The project fails as it is, so 'before' has the fixes that do not concern mixed "
+            f"precision, in {', '.join(files)}. Those fixes are not compared."
         )
-        self._old, self._new = (replace(each, scale=scale) for each in (self._old, self._new))
-        if before.scales():
-            before = self._run(self._old)
-            _require_steps(before, "before")
-        return before, self._run(self._new)
+        self._old = replace(self._old, changes=repaired)
+        return self._run(self._old)
 
-    def _dtype_difference(self, before: Run, after: Run) -> Difference | None:
-        difference = compare.dtype_difference(before, after)
-        if difference and before.dtypes() == {"float32"} and self._versions.may_add_amp(before):
-            half = " and ".join(sorted(after.dtypes() - {"float32"}))
-            self.result.notes.append(f"The change adds mixed precision, in {half}.")
-            return None
-        return difference
-
-    def _early_end(self, before: Run, after: Run) -> Difference | None:
-        number, rank = len(after.steps) + 1, min(before.ranks)
+    def _fault(self, before: Run, after: Run) -> Difference | None:
         if after.status:
             self.result.output = after.output
-            detail = f"only the run after the change fails, with exit status {after.status}"
-            return Difference(number, rank, "outcome", detail)
-        if after.stalled and not before.stalled:
-            detail = f"after the change, no step follows {len(after.stalled)} backward passes"
-            return Difference(number, rank, "outcome", detail, line=after.stalled[-1].line)
-        return compare.length_difference(before, after)
+        return exact.fault(before, after, self._adds_amp)
 
-    def _beyond_amplified_rounding(
-        self, before: Run, after: Run, repeat: Run, rounding: float
-    ) -> Difference | None:
-        """Training amplifies rounding. Measure how much, with weights that are off by that much."""
-        perturbed = self._run(replace(self._old, label="before, perturbed", noise=rounding))
-        _require_steps(perturbed, "before, perturbed")
-        found = compare.beyond_rounding(before, after, rounding, [repeat, perturbed])
-        wide = next((g.where for g in compare.gaps(before, after) if g.size > _WIDEST_GAP), None)
-        if found and before.imported_apex and not (wide and wide.step <= found.step):
-            # O2 also rounds sums and losses, and a small perturbation leaves that error as it is.
-            skips = [index for index, step in enumerate(before.steps) if step.update is None]
-            exact = self._run(
-                replace(self._old, label="before, float32", float32=True, skips=skips)
-            )
-            exact = compare.until_gap(before, exact, _WIDEST_FLOAT32_GAP)
-            if not compare.applied_other_passes(before, exact):
-                found = compare.beyond_rounding(before, after, rounding, [repeat, perturbed, exact])
-        if wide and not (found and found.step <= wide.step):
-            advice = f" Try --steps {wide.step - 1}." if wide.step > 1 else ""
+    def _compare(self, before: Run, after: Run, new: Variant) -> Difference | None:
+        free, course = Gaps(before, after), exact.course(before, after)
+        parting, overflow = free.parting(), exact.overflowed_differently(before, after)
+        if course and course != overflow and earliest(course, parting) == course:
+            return course
+        if not (course or parting):
+            self.result.gap = free.largest()
+            return None
+        lowest = min(before.dynamic_scales() + after.dynamic_scales(), default=None)
+        found = self._compare_pinned(new, lowest and lowest / _SCALE_MARGIN)
+        first = earliest(overflow, parting)
+        assert first is not None
+        if not found and course and not overflow:
             raise CannotRun(
-                f"The runs part at step {wide.step}, in the {wide.quantity}, but this training "
-                f"amplifies rounding so much that rounding may be the cause.{advice}"
+                f"At step {course.step} the runs differ in the {course.quantity}: {course.detail}. "
+                f"With the weights pinned they do not, so rounding may have made the script choose "
+                f"otherwise. Try --steps {course.step - 1}."
             )
+        self.result.notes.append(notes.about_pinning(first, first is overflow))
         return found
 
-    def _note_dtypes(self, before: Run, after: Run) -> None:
-        if before.dtypes() == after.dtypes() == {"float32"}:
-            self.result.notes.append(
-                "Neither run trained in mixed precision, so that was not compared. If the script "
-                "has an option for it, such as --fp16, add that to the command."
-            )
-        was, now = (
-            {d for step in run.all_steps() for seen in step.evaluated.values() for d in seen}
-            for run in (before, after)
+    def _compare_pinned(self, new: Variant, scale: float | None) -> Difference | None:
+        """With the same weights at each step, rounding cannot compound."""
+        old = replace(self._old, label="before, pinned", pin=True, scale=scale)
+        before = self._run(old)
+        _require_steps(before, old.label)
+        after = self._run(replace(new, label="after, pinned", pin=True, scale=scale))
+        if fault := self._fault(before, after):
+            return fault
+        pinned = Gaps(before, after)
+        if not (found := earliest(exact.course(before, after), pinned.beyond_rounding())):
+            _require_training(before)
+            self.result.gap = pinned.largest()
+            return None
+        repeat = self._run(replace(old, label="before, again"))
+        _require_steps(repeat, "before, again")
+        unrepeatable = earliest(
+            exact.course(before, repeat), Gaps(before, repeat).beyond_rounding()
         )
-        if was and now and was != now:
-            self.result.notes.append(
-                f"Passes without gradients, such as evaluation, ran in {' and '.join(sorted(was))} "
-                f"before and run in {' and '.join(sorted(now))} after."
-            )
+        if unrepeatable and unrepeatable.step <= found.step:
+            raise CannotRun(_not_repeatable(before, repeat, unrepeatable))
+        return found
+
+
+def _was_forced(run: Run) -> bool:
+    return "forced" in run.facts
+
+
+def _require_evidence(before: Run, after: Run, coverage: Coverage) -> None:
+    if not coverage.is_any:
+        raise CannotRun(
+            "Nothing that differs was run, so the code was compared with itself. Give a command "
+            "that reaches the change, or with --before a revision from before it."
+        )
+    if before.dtypes() | after.dtypes() <= {"float32", "float64"}:
+        raise CannotRun(
+            "Neither run trained in mixed precision. If the script has an option for it, such as "
+            "--fp16, add that to the command."
+        )
+    _require_training(before)
 
 
 def _require_steps(run: Run, label: str) -> None:
@@ -230,19 +227,16 @@ def _require_training(run: Run) -> None:
         )
 
 
-def _not_repeatable(before: Run, repeat: Run, where: Difference, rounding: float) -> str:
+def _not_repeatable(before: Run, repeat: Run, where: Difference) -> str:
     def differ(old: float | None, new: float | None) -> bool:
-        return compare.relative(old or 0, new or 0, 0) > rounding / 1000
+        return abs(gaps.relative(old or 0, new or 0, 0)) > 1e-6
 
     pairs = list(
         zip(before.ranks.get(where.rank, []), repeat.ranks.get(where.rank, []), strict=False)
     )
     updates = [(old.update, new.update) for old, new in pairs if old.update and new.update]
     if updates and any(map(differ, updates[0][0].weights, updates[0][1].weights)):
-        cause = (
-            "They start from different weights. Look for a seed taken from the clock, or a "
-            "checkpoint outside the project that one run left for the next."
-        )
+        cause = "They start from different weights. Look for a seed taken from the clock."
     elif any(differ(old.inputs, new.inputs) for old, new in pairs[: where.step]):
         cause = (
             "They are given different data. Look for a generator with no seed, such as "

@@ -11,15 +11,24 @@ import traceback
 from pathlib import Path
 
 import amp_shim
+from amp_shim.recording import coverage as tracing
 from amp_shim.recording import hooks
-from codemods.verify import verdict
+from codemods.verify import coverage, verdict
 from codemods.verify.records import Reader
 
 
-def verify(before, after, argv=(), steps=8, seed=0, adds_amp=False):
+def verify(before, after, argv=(), steps=8, seed=0, adds_amp=False, **options):
     """Compare two projects, each a dict of file contents with a train.py among them."""
     importlib.import_module("torch._dynamo")  # Optimizers load it on first use.
-    versions = verdict.Versions(before, after, lambda: before, lambda run: adds_amp)
+    texts = {name: (before.get(name), after.get(name)) for name in {*before, *after}}
+    versions = verdict.Versions(
+        before,
+        after,
+        repaired=lambda: before,
+        may_add_amp=lambda run: adds_amp,
+        coverage=lambda _, *runs: coverage.measure(texts, argv, *runs),
+        **options,
+    )
     return verdict.verify(lambda variant: record(variant, argv, steps, seed), versions)
 
 
@@ -31,6 +40,7 @@ def record(variant, argv, steps, seed):
             (project / path).parent.mkdir(parents=True, exist_ok=True)
             (project / path).write_bytes(text)
         settings = {**vars(variant), "folder": str(records), "steps": steps, "seed": seed}
+        settings |= {"project": str(project), "mirror": None, "changed": list(variant.changes)}
         if not (pid := os.fork()):
             become_script(project, argv, settings, log)
         reader = Reader(records, project)
@@ -60,6 +70,7 @@ def become_script(project, argv, settings, log):
         amp_shim.reset()
         amp_shim.install()
         hooks.install(settings)
+        tracing.install(settings)
         runpy.run_path("train.py", run_name="__main__")
         status = 0
     except BaseException:

@@ -1,4 +1,13 @@
-"""One training script in three forms. Tests make variants by replacing pieces of the text."""
+"""One training script in four forms. Tests make variants by replacing pieces of the text."""
+
+from tests.verify import forks
+
+SPIKE = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 1, 4")
+EARLY_OVERFLOWS = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 30, None")
+ON_CUDA = [
+    ("\noptimizer = ", "\nmodel.cuda()\noptimizer = "),
+    ("x, labels\n", "x.cuda(), labels.cuda()\n"),
+]
 
 HEAD = """\
 import itertools
@@ -24,7 +33,7 @@ def batch(index):
 
 APEX = f"""{HEAD}from apex import amp
 
-model, optimizer = amp.initialize(model, optimizer, opt_level="O1")
+model, optimizer = amp.initialize(model, optimizer, opt_level="O1", loss_scale=None)
 for index in itertools.count():
     x, y = batch(index)
     loss = WEIGHT * nn.functional.cross_entropy(model(x), y)
@@ -50,6 +59,20 @@ for index in itertools.count():
         optimizer.zero_grad()
 """
 
+GENERAL = f"""{HEAD}from mixed_precision import mixed_precision
+
+mixed_precision.setup(loss_scale=None, device_type="cpu")
+for index in itertools.count():
+    x, y = batch(index)
+    with mixed_precision.autocast():
+        loss = WEIGHT * nn.functional.cross_entropy(model(x), y)
+    mixed_precision.backward(loss, optimizer)
+    if index % 2:
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
 FP32 = f"""{HEAD}for index in itertools.count():
     x, y = batch(index)
     loss = WEIGHT * nn.functional.cross_entropy(model(x), y)
@@ -70,3 +93,8 @@ def edited(script, *edits):
 
 def line_of(script, text):
     return f"train.py:{script[: script.index(text)].count(chr(10)) + 1}"
+
+
+def verify(before, after, both=(), **options):
+    projects = ({"train.py": edited(script, *both).encode()} for script in (before, after))
+    return forks.verify(*projects, **options)

@@ -9,11 +9,14 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from codemods.cli import main
+from codemods.verify.sandbox import landlock
+from codemods.verify.sandbox.view import Sandbox
 from tests.devices import CUDA
-from tests.verify.scripts import APEX, FP32, NATIVE, edited
+from tests.verify.scripts import APEX, FP32, NATIVE, ON_CUDA, edited
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verify needs Linux")
 
@@ -29,7 +32,7 @@ def project(tmp_path, monkeypatch):
 
 
 def verify(*arguments):
-    return CliRunner().invoke(main, ["verify", *arguments])
+    return CliRunner().invoke(main, ["verify", "--unprotected", *arguments])
 
 
 def commit():
@@ -68,18 +71,29 @@ def test_two_ranks_through_a_shell_script(project):
 
 @pytest.mark.parametrize("device", [CUDA])
 def test_dropout_masks_do_not_depend_on_the_dtype(project, device):
-    script = edited(
-        APEX,
-        ('"O1"', '"O2"'),
-        ("\nmodel = ", f"\ntorch.set_default_device({device!r})\nmodel = "),
-    )
-    (project / "train.py").write_text(script)
+    on_device = ("\nmodel = ", f"\ntorch.set_default_device({device!r})\nmodel = ")
+    (project / "train.py").write_text(edited(APEX, ('"O1"', '"O2"'), on_device))
+    commit()
+    (project / "train.py").write_text(edited(NATIVE, ('"cpu"', '"cuda"'), on_device))
 
-    done = verify("--steps", "8", "--format", "json", "--", "python", "train.py")
+    done = verify(
+        "--before", "HEAD", "--steps", "8", "--format", "json", "--", "python", "train.py"
+    )
 
     assert done.exit_code == 0, done.output
     before, after = (json.loads(done.stdout)["runs"][run]["steps"] for run in ("before", "after"))
     assert after[0]["losses"] == pytest.approx(before[0]["losses"], rel=2e-3)
+
+
+def test_a_cuda_script_is_verified_with_or_without_a_gpu(project):
+    (project / "train.py").write_text(edited(APEX, ('"O1"', '"O2"'), *ON_CUDA))
+
+    done = verify("--opt-level", "O1", "--steps", "3", "--", "python", "train.py")
+
+    said = " ".join(done.stdout.split())
+    assert said.startswith("Same. Over 3 steps, with a forced overflow"), done.output
+    assert "ran at O1 because of --opt-level O1" in said
+    assert ("There is no GPU here" in said) != torch.cuda.is_available()
 
 
 def test_the_migrations_options_add_mixed_precision(project):
@@ -116,6 +130,7 @@ def test_a_revision_against_a_wrong_edit_by_hand(project):
         (["--before", "nowhere", "--", "true"], "nowhere"),
         (["--select", "VIEW", "--", "true"], "would change nothing"),
         (["--no-such-option", "--", "true"], "No such option"),
+        (["python", "--", "true"], "python"),
         (["--plot", "runs.txt", "--", "true"], "ends in .png"),
         (["--", "no-such-program"], "No such file or directory: 'no-such-program'"),
         (["--", "sh", "-c", r"printf 'a\033[2Jb'; exit 3"], r"a\x1b[2Jb"),
@@ -130,20 +145,48 @@ def test_what_cannot_run_exits_with_2_and_says_why(arguments, message):
     assert message in done.output
 
 
+def test_a_system_that_cannot_protect_the_files_is_refused(monkeypatch):
+    monkeypatch.setattr(Sandbox, "_works", lambda *_: False)
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+
+    done = CliRunner().invoke(main, ["verify", "--", "sh", "-c", "echo > train.py"])
+
+    assert (done.exit_code, Path("train.py").read_text()) == (2, APEX)
+    assert "--unprotected" in done.stdout
+
+
+def test_without_overlays_checkpoints_are_kept_or_the_write_fails(tmp_path, project, monkeypatch):
+    monkeypatch.setattr(Sandbox, "_works", lambda *_: False)
+    (tmp_path / "last.pkl").write_text("mine")
+    saves = f"torch.save(1, '../last.pkl')\ntorch.save(1, {str(tmp_path / 'last.pkl')!r})\n"
+    (project / "train.py").write_text(edited(APEX, ("for index in", f"{saves}for index in")))
+
+    done = verify("--", "python", "train.py")
+
+    assert (done.exit_code, (tmp_path / "last.pkl").read_text()) == (2, "mine")
+    assert f"cannot discard a write here on this system: '{tmp_path}/last.pkl'" in done.stdout
+    assert "by a relative path" in " ".join(done.stdout.split())
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupt_leaves_nothing_behind(tmp_path, number):
-    scratch, mark = tmp_path / "scratch", tmp_path / "pid"
+    scratch = tmp_path / "scratch"
     scratch.mkdir()
-    command = ["sh", "-c", 'setsid sleep 600 & echo $! > "$0.new"; mv "$0.new" "$0"; wait', mark]
+    command = ["sh", "-c", "setsid sleep 600 & echo pid $! >&2; wait"]
+
+    def pids():
+        logs = (path.read_text() for path in scratch.glob("*/shared/output"))
+        return [log.split()[1] for log in logs if log.endswith("\n")]
+
     with subprocess.Popen(
-        ["amp-migrate", "verify", "--", *command],
+        ["amp-migrate", "verify", "--unprotected", "--", *command],
         env={**os.environ, "TMPDIR": str(scratch)},
         start_new_session=True,
     ) as process:
-        wait_until(mark.exists)
+        wait_until(pids)
+        sleeper = Path("/proc", *pids())
         os.killpg(process.pid, number)
 
-    sleeper = Path("/proc", mark.read_text().strip())
     if number == signal.SIGKILL:
         wait_until(lambda: not sleeper.exists())
     else:

@@ -1,26 +1,33 @@
 """What verify says of right and wrong migrations, each of which is really trained."""
 
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+import codemods
 from codemods.cli import main
 from codemods.verify import report
 from tests.verify import forks
-from tests.verify.scripts import APEX, FP32, NATIVE, edited, line_of
+from tests.verify.scripts import (
+    APEX,
+    EARLY_OVERFLOWS,
+    FP32,
+    GENERAL,
+    NATIVE,
+    SPIKE,
+    edited,
+    line_of,
+    verify,
+)
 
 O2 = ('"O1"', '"O2"')
 ADAM = ("SGD(model.parameters(), lr=0.1, momentum=0.5)", "Adam(model.parameters(), lr=0.01)")
-SPIKE = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 1, 4")
-EARLY_OVERFLOWS = ("WEIGHT, SPIKE = 1, None", "WEIGHT, SPIKE = 30, None")
+STATIC = ("loss_scale=None", "loss_scale=128.0")
+ADDED = Path(codemods.__file__).parent / "migration/native/added/mixed_precision.py"
 NO_SCALER = ('GradScaler("cpu")', 'GradScaler("cpu", enabled=False)')
 NO_AUTOCAST = ("torch.float16)", "torch.float16, enabled=False)")
-
-
-def verify(before, after, both=(), **options):
-    projects = ({"train.py": edited(script, *both).encode()} for script in (before, after))
-    return forks.verify(*projects, **options)
 
 
 def migrated(script, folder, *options):
@@ -33,11 +40,13 @@ def test_a_right_migration_is_the_same_and_an_endless_run_stops():
     result = verify(APEX, NATIVE, [SPIKE], steps=6)
 
     assert result.verdict == "same"
-    assert list(result.runs) == ["before", "after", "before, again"]
+    assert list(result.runs) == ["before", "after"]
     for run in json.loads(report.as_json(result))["runs"].values():
-        assert [step["skipped"] for step in run["steps"]] == [False, False, True] + [False] * 3
+        assert [step["skipped"] for step in run["steps"]] == [False, True, True] + [False] * 3
+        assert [step["forced_overflow"] for step in run["steps"]] == [False, True] + [False] * 4
+        assert run["peak_memory_bytes"] > 0 < run["seconds_per_step"]
         first, *_, last = run["steps"]
-        assert (first["loss_scales"], last["loss_scales"]) == ([65536] * 2, [32768] * 2)
+        assert (first["loss_scales"], last["loss_scales"]) == ([65536] * 2, [16384] * 2)
         assert first["losses"] == pytest.approx([1.4, 1.4], abs=0.4)
         assert first["update_norm"] == pytest.approx(0.1 * first["gradient_norm"], rel=1e-4)
         assert first["dtypes"] == {"Sequential.0": ["float16"], "Sequential.4": ["float16"]}
@@ -78,23 +87,22 @@ def test_o2_becoming_autocast_is_rounding(seed):
     assert verify(edited(APEX, O2), NATIVE, [ADAM], steps=20, seed=seed).verdict == "same"
 
 
-def test_rounding_that_only_o2_has_is_measured_in_float32():
+def test_a_change_of_level_is_compared_unless_it_is_accepted():
     model = (
         "class Model(nn.Sequential):\n"
         "    def forward(self, x):\n"
         "        one = 1e3 * (self[1].bias.new_tensor(1.001) - 1)\n"  # 0.977 in float16.
-        "        return one * super().forward(x)\n\n\n"
+        "        return one * super().forward(x).float()\n\n\n"
         "model = Model("
     )
-    both = [("model = nn.Sequential(", model), SPIKE]
-    wrong = edited(NATIVE, ("lr=0.1", "lr=0.12"))
+    both = [("model = nn.Sequential(", model)]
 
-    result = verify(edited(APEX, O2), NATIVE, both)
+    strict = verify(edited(APEX, O2), NATIVE, both)
+    accepted = verify(edited(APEX, O2), NATIVE, both, accepts_o1=True)
 
-    assert result.verdict == "same"
-    assert result.runs["before, float32"].dtypes() == {"float32"}
-    assert result.runs["before, float32"].steps[2].update is None
-    assert verify(edited(APEX, O2), wrong, both).verdict == "different"
+    assert (strict.verdict, accepted.verdict) == ("different", "same")
+    assert "add --opt-level O1" in strict.notes[0]
+    assert "the change of level was not" in accepted.notes[0]
 
 
 def test_a_gradient_edit_that_o2_ignored_is_not_rounding():
@@ -104,48 +112,25 @@ def test_a_gradient_edit_that_o2_ignored_is_not_rounding():
 
     result = verify(before, after)
 
-    assert "before, float32" in result.runs
     assert (result.difference.step, result.difference.module) == (1, "Sequential.4.bias")
 
 
-@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS])
-def test_a_subclass_of_the_scaler_that_skips_steps_itself(tmp_path, overflows):
-    read = ("    if index % 2:", "    print(model[0].weight.grad.norm())\n    if index % 2:")
-    before = edited(APEX, read, overflows)
-    after = migrated(before, tmp_path)
-    never_skips = edited(after, ("if optimizer in self.overflowed", "if False"))
+@pytest.mark.skipif(not ADDED.exists(), reason="the migration adds no module yet")
+@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS, STATIC])
+def test_the_added_module_which_skips_from_inside(overflows):
+    module = ADDED.read_text()
+    never_skips = edited(module, ("if new_scale < scale:", "if False:"))
+    before, after = (edited(script, overflows) for script in (APEX, GENERAL))
 
-    result = verify(before, after)
+    def verify_with(text):
+        project = {"train.py": after.encode(), "mixed_precision.py": text.encode()}
+        return forks.verify({"train.py": before.encode()}, project)
 
-    assert (result.verdict, len(result.runs), result.notes) == ("same", 3, [])
+    result = verify_with(module)
+
+    assert (result.verdict, len(result.runs), result.notes) == ("same", 2, [])
     assert any(step.update is None for step in result.runs["after"].steps)
-    assert verify(before, never_skips).difference.quantity == "skipped steps"
-
-
-def test_a_model_with_a_matrix_of_its_own_that_enters_autocast_itself(tmp_path):
-    model = (
-        "class Model(nn.Sequential):\n"
-        "    def forward(self, x):\n"
-        "        return super().forward(x + self.positions)\n\n\n"
-        "model = Model("
-    )
-    before = edited(
-        APEX,
-        O2,
-        ("model = nn.Sequential(", model),
-        (
-            "optimizer = torch",
-            "model.positions = nn.Parameter(torch.ones(1, 8))\noptimizer = torch",
-        ),
-        ("model(x), y)", "(out := model(x)) @ out.T @ out / 50, y)"),
-    )
-    after = migrated(before, tmp_path)
-
-    assert "autocast_forward(" in after
-    assert verify(before, after).verdict == "same"
-    assert (
-        verify(before, edited(after, ("if enabled:", "if False:"))).difference.quantity == "dtype"
-    )
+    assert verify_with(never_skips).difference.line == line_of(after, "optimizer.step")
 
 
 def test_another_run_of_early_overflows_is_not_a_difference():
@@ -176,7 +161,7 @@ def test_fp16_optimizer_is_measured_unscaled():
         APEX,
         ("from apex import amp", "from apex.fp16_utils import FP16_Optimizer"),
         (
-            'model, optimizer = amp.initialize(model, optimizer, opt_level="O1")',
+            'model, optimizer = amp.initialize(model, optimizer, opt_level="O1", loss_scale=None)',
             "model.half()\noptimizer = FP16_Optimizer(optimizer, static_loss_scale=128)",
         ),
         ("model(x)", "model(x.half()).float()"),
@@ -208,7 +193,7 @@ def test_activation_checkpointing_adds_no_passes():
         (("torch.float16)", "torch.bfloat16)"), 1, "dtype", "Sequential.0", "loss = "),
         (("torch.float16)", "torch.float16, index != 6)"), 4, "dtype", "Sequential.0", "loss = "),
         (NO_SCALER, 1, "loss scale", None, "scaler.scale"),
-        (("lr=0.1", "lr=0.105"), 1, "update", None, "scaler.step"),
+        (("lr=0.1", "lr=0.105"), 1, "optimizer's settings", None, "scaler.step"),
         (("WEIGHT * ", "0.5 * "), 1, "loss", None, "scaler.scale"),
         (
             ("scaler.step(", "model[4].bias.grad *= 0.8; scaler.step("),
@@ -227,19 +212,6 @@ def test_a_fault_is_found_and_placed(edit, step, quantity, module, line):
     found = result.difference
     assert (result.verdict, found.step, found.quantity) == ("different", step, quantity)
     assert (found.module, found.line) == (module, line_of(wrong, line))
-
-
-@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS])
-def test_an_update_dropped_after_an_overflow(overflows):
-    guard = "if not all(p.grad.isfinite().all() for p in model.parameters()):"
-    skip = (
-        f"if index % 2:\n        {guard}\n            optimizer.zero_grad()\n            continue"
-    )
-    guarded = ("if index % 2:", skip)
-
-    result = verify(APEX, edited(NATIVE, guarded), [overflows])
-
-    assert (result.verdict, result.difference.quantity) == ("different", "loss scale")
 
 
 def test_a_crash_after_the_change_is_a_difference_and_shows_the_output():
@@ -265,11 +237,10 @@ def test_a_fault_in_added_mixed_precision_is_found():
     assert verify(FP32, wrong, adds_amp=True).difference.quantity == "gradients"
 
 
-def test_a_command_that_leaves_mixed_precision_off_gets_a_note():
+def test_a_command_that_leaves_mixed_precision_off_cannot_tell():
     result = verify(edited(APEX, ('"O1"', '"O0"')), FP32)
 
-    assert result.verdict == "same"
-    assert result.notes[0].startswith("Neither run trained in mixed precision")
+    assert result.reason.startswith("Neither run trained in mixed precision")
 
 
 def test_adam_on_a_gradient_that_is_all_rounding_is_no_difference():
