@@ -87,7 +87,7 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         if parts := [part for i in changed if i not in result.unused for part in i.parts]:
             message = f"torch or amp_shim can replace {_listed(parts)}"
         else:
-            message = f"{_listed([item.dotted for item in changed])} is imported and never used"
+            message = f"nothing uses the import of {_listed([item.dotted for item in changed])}"
         if reason := why_unchanged(result, options):
             yield module.finding(changed[0].statement, CODE, f"{message}; {reason}")
         else:

@@ -12,8 +12,8 @@ with torch.autocast("cuda", enabled=False):
 ```
 
 The rule follows calls back to an autocast block, and takes every network's `forward` to run under
-autocast if its program uses float16. On apex or `amp_shim` it reports only a float16 input. There
-is no fix, since the sigmoid may be anywhere.
+autocast if a script that uses the network also uses float16. On apex or `amp_shim` it reports only
+a float16 input. There is no fix, since the sigmoid may be anywhere.
 """
 
 from __future__ import annotations

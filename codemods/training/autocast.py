@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from codemods.program.calls import Calls
 from codemods.program.origins import is_initialize
-from codemods.program.program import Program
+from codemods.program.program import Program, closure
 from codemods.program.scopes import Function
 from codemods.program.syntax import argument, is_constant, last_name, parts
 from codemods.program.values import Flow
@@ -17,6 +19,7 @@ from codemods.torch_api import objects
 
 _DISABLING = ("fp32", "float_function", "disable", "no_amp", "noamp", "no_autocast")
 _MAX_FUNCTIONS = 50
+_REGISTERS = re.compile(r"(?i)@[\w.]*regist|\.register(?:_module|_model)?\(")
 
 
 class Region(NamedTuple):
@@ -58,9 +61,14 @@ class Autocast:
             elif routine not in seen and len(seen) < _MAX_FUNCTIONS:
                 seen.add(routine)
                 callers = self._callers(routine) if isinstance(routine, Function) else []
-                found += self._everywhere if callers is None else () if callers else self._at_o1
+                anywhere = self._everywhere if callers is None else () if callers else self._at_o1
+                found += (r for r in anywhere if self._run_together(routine, r.node))
                 pending += callers or ()
         return [region for region in found if region.is_on]
+
+    def _run_together(self, first: ast.AST, second: ast.AST) -> bool:
+        paths = self.program.whole.cached(_used_with, self.program.module(first).path)
+        return paths is None or self.program.module(second).path in paths
 
     def _callers(self, function: Function) -> list[ast.Call] | None:
         """None for the forward pass of a network."""
@@ -164,6 +172,37 @@ class Autocast:
         may_be_half = bool(dtypes - {"torch.bfloat16", "torch.float32"}) if given else not is_cpu
         caches = not _is_false(argument(call, "cache_enabled"))
         return Region(node, not is_off, may_be_half, is_cpu, caches)
+
+
+def _used_with(program: Program, path: Path) -> set[Path] | None:
+    """The files that the users of a file use. None if a registry may hand it to any file.
+
+    A package's ``__init__`` imports much that a script never uses, so this follows the names.
+    """
+    project = program.project
+    importers = closure([path], project.importers_of)
+
+    @cache
+    def used_by(user: Path) -> set[Path]:
+        if (module := project.try_module(user)) is None:
+            return set()
+        # What a library imports inside a function is for some other occasion.
+        aliases = program.add(module).nodes(ast.alias)
+        aliases = [a for a in aliases if user in importers or not module.function(a)]
+        found = set()
+        for meaning in (meaning for alias in aliases for meaning in program.resolve(alias)):
+            if isinstance(meaning, Path):
+                folder = meaning.parent if meaning.stem == "__init__" else meaning
+                found |= {meaning, *(p for p in project.imported_by(user) if folder in p.parents)}
+            elif not isinstance(meaning, str):
+                is_text = isinstance(program.assigned(meaning.node), ast.Constant)  # `__version__`
+                found |= set() if is_text else {meaning.module.path}
+        return found
+
+    users = closure([path], lambda used: (user for user in importers if used in used_by(user)))
+    if any(_REGISTERS.search(source.text) for source in project.readable(users)):
+        return None
+    return set(closure((u for u in users if u.stem != "__init__" or u == path), used_by))
 
 
 def _is_false(node: ast.expr | None) -> bool:

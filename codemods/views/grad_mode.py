@@ -25,7 +25,9 @@ def of_context(
         name = program.qualified(func).rpartition(".")[2] or name
     if name in ("no_grad", "once_differentiable", "enable_grad"):
         return name == "enable_grad"
-    if name in ("custom_op", "impl") and program.qualified(func).startswith("torch."):
+    operators = map(program.qualified, getattr(node, "args", ()))
+    is_op = name in ("custom_op", "impl") and program.qualified(func).startswith("torch.")
+    if is_op or any(op.startswith("torch.ops.aten.") for op in operators):
         return False  # The kernel of an operator runs below autograd.
     if name not in ("inference_mode", "set_grad_enabled"):
         return None

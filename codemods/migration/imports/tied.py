@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.migration.imports import catalogue
+from codemods.migration.imports.catalogue import is_amp
 from codemods.migration.imports.guards import Guard, guard_of, guards_of, stops
 from codemods.migration.imports.uses import Import, apex_imports
 from codemods.program.calls import Calls
+from codemods.program.conditions import branches, conjuncts
 from codemods.program.module import Module
 from codemods.program.program import Program, spelled
 from codemods.program.scopes import Function, bound_name
@@ -75,7 +77,22 @@ class TiedImports(NamedTuple):
         if guard is None or guard not in self.soft_guards:
             return False
         is_inside = all(module.contains(guard.node, use.node) for use in item.uses)
-        return is_inside or self._is_rebound(item)
+        is_switched = bool(item.gaps) and all(self._is_switched(use.node) for use in item.uses)
+        return is_inside or self._is_rebound(item) or (is_switched and not is_amp(item.gaps[0]))
+
+    def _is_switched(self, node: ast.AST, may_ask_callers: bool = True) -> bool:
+        """Whether it runs only under a test of the guard's flag, whose other arm goes on."""
+        program = self.program
+        for branch, holds in branches(program, node):
+            tested = (last_name(test) for test, _ in conjuncts(branch.test, holds))
+            other = branch.orelse if holds else branch.body
+            if self.flags.intersection(tested) and not (
+                isinstance(other, list) and stops(program, other)
+            ):
+                return True
+        function = program.module(node).function(node)
+        callers = program.references(function) if function and may_ask_callers else []
+        return bool(callers) and all(self._is_switched(caller, False) for caller in callers)
 
     def _is_rebound(self, item: Import) -> bool:
         module = self.module
