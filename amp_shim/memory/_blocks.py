@@ -104,5 +104,10 @@ def _is_compound(module: nn.Module) -> bool:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    packages = ("torch.distributed.", "deepspeed.", "fairscale.")
+    packages = (
+        "torch.distributed.fsdp",
+        "torch.distributed._composable.fsdp",
+        "deepspeed",
+        "fairscale",
+    )
     return any(cls.__module__.startswith(packages) for cls in type(module).__mro__)

@@ -10,7 +10,8 @@ def say(text: str, topic: Hashable = None) -> None:
     """Nothing is said again on the same ``topic``, which by default is the text."""
     if (topic := topic or text) not in _said:
         _said.add(topic)
-        print(f"amp_shim: --save-memory {text}", file=sys.stderr, flush=True)
+        # In one write, so that the lines of several ranks do not mix.
+        print(f"amp_shim: --save-memory {text}\n", end="", file=sys.stderr, flush=True)
 
 
 def has_spoken() -> bool:
