@@ -1,28 +1,67 @@
 """Every private PyTorch name that the core relies on, each with the reason.
 
-When a PyTorch release breaks the shim, look here first.
+When a PyTorch release breaks the shim, look here first. A name that has gone stops only the
+feature that uses it, with an error that says so.
 """
 
 import inspect
+import operator
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
-from torch.jit import _builtins
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+TESTED = "2.4 to 2.14"
+
+
+class _Gone:
+    """Stands for a name that this release lacks. Any use of it raises."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _fail(self, *_: object, **__: object) -> NoReturn:
+        # Not an ImportError, which many scripts answer by training in float32.
+        raise RuntimeError(
+            f"amp_shim needs {self._name}, which PyTorch {torch.__version__} does not have. "
+            f"It works with PyTorch {TESTED}: install one of those, or a newer amp-shim."
+        )
+
+    __call__ = __getattr__ = __instancecheck__ = _fail
+
+
+def private(name: str) -> Any:
+    """The object with this dotted name."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return _Gone(name)
+
+
+def member(owner: Any, name: str) -> Any:
+    """An attribute of torch's that is about to be wrapped or called."""
+    if not hasattr(owner, name):
+        _Gone(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")()
+    return getattr(owner, name)
+
+
+def _attribute(name: str) -> Callable[[Tensor], Any]:
+    return operator.attrgetter(name) if hasattr(Tensor, name) else _Gone(f"torch.Tensor.{name}")
+
 
 # The only base that all batch norms share, SyncBatchNorm and third-party ones included.
-BatchNorm = _BatchNorm
+BatchNorm = private("torch.nn.modules.batchnorm._BatchNorm")
 
 # The multi-tensor kernels have no public names. One launch replaces one for each parameter.
-foreach_copy_ = torch._foreach_copy_
-foreach_mul_ = torch._foreach_mul_
-foreach_norm = torch._foreach_norm
+foreach_copy_ = private("torch._foreach_copy_")
+foreach_mul_ = private("torch._foreach_mul_")
+foreach_norm = private("torch._foreach_norm")
+# GradScaler's kernel. It multiplies, and notes whether an entry was not finite before.
+foreach_check_and_mul_ = private("torch._amp_foreach_non_finite_check_and_unscale_")
 
 # `Tensor.backward`, `autograd.backward` and `autograd.grad` all end in this function. Wrapping
 # the public three instead would miss a script's `from torch.autograd import grad`.
@@ -32,13 +71,13 @@ BACKWARD_ENGINE = [
 ]
 
 # The class of an `autograd.Function`'s `ctx`: made during forward, and `apply` runs backward.
-FunctionNode = BackwardCFunction
+FunctionNode = private("torch.autograd.function.BackwardCFunction")
 
 # Every hook on a graph node goes through this function, and so do modules' backward hooks.
 REGISTER_NODE_HOOK = (torch.autograd.Function, "_register_hook")
 
 # What iterating over a DataLoader gives. Without workers, its `__next__` runs the data set.
-LoaderIterator = _BaseDataLoaderIter
+LoaderIterator = private("torch.utils.data.dataloader._BaseDataLoaderIter")
 
 # `load_state_dict` calls this method of each module. A hook would end up in the model's pickle.
 LOAD_MODULE = "_load_from_state_dict"
@@ -54,31 +93,50 @@ AUTOCAST_KEYS = {
 }
 
 # `torch.compiler.disable` would import the compiler along with the module that it is used in.
-never_compiled: Callable[[Any], Any] = torch._compile._disable_dynamo
+never_compiled: Callable[[Any], Any] = private("torch._compile._disable_dynamo")
 
 # DataParallel calls this method to make the shallow copy of a module that runs on each GPU.
 REPLICATE = "_replicate_for_data_parallel"
 
+# TorchScript's own autocast pass, and its optimizer, whose public switch warns. Each returns the
+# setting that it replaces.
+set_script_fusion: Callable[[Any], Any] = private("torch._C._jit_set_fusion_strategy")
+set_script_autocast: Callable[[bool], bool] = private("torch._C._jit_set_autocast_mode")
 
-def is_torch_function(node: FunctionNode) -> bool:
+# The value of a compiler setting that holds in every thread. An assigned one holds in one only.
+FORCED_VALUE = "env_value_force"
+
+# A view of a sparse tensor's values. The public `values()` refuses uncoalesced tensors.
+sparse_values: Callable[[Tensor], Tensor] = private("torch.Tensor._values")
+
+# A counter that rises with each in-place write, except one made through `.data`.
+version: Callable[[Tensor], int] = _attribute("_version")
+
+# Removes a library's kernels now. The public way is to wait for the garbage collector.
+destroy_library: Callable[[torch.library.Library], None] = private("torch.library.Library._destroy")
+
+_base = _attribute("_base")
+_backward_hooks = _attribute("_backward_hooks"), _attribute("_post_accumulate_grad_hooks")
+_graph_task = private("torch._C._current_graph_task_id")
+_is_in_dispatcher = private("torch._C._dispatch_has_kernel")
+_has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
+_is_tracing = private("torch._C._is_tracing")
+_is_transforming = private("torch._C._are_functorch_transforms_active")
+
+
+def is_torch_function(node: Any) -> bool:
     """Whether PyTorch itself defines the ``autograd.Function`` behind ``node``."""
-    function: type = node._forward_cls  # type: ignore[attr-defined]
+    function: type = member(node, "_forward_cls")
     return function.__module__.startswith("torch.")
 
 
 def in_backward() -> bool:
     """Whether autograd is running this thread's code, which no public function tells."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def sparse_values(tensor: Tensor) -> Tensor:
-    """A view of the stored values. The public ``values()`` refuses uncoalesced tensors."""
-    return tensor._values()
+    return bool(_graph_task() != -1)
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """Counters that rise with each in-place write, except one made through ``.data``."""
-    return [tensor._version for tensor in tensors]
+    return list(map(version, tensors))
 
 
 def mark_stepped(optimizer: Any) -> None:
@@ -88,14 +146,9 @@ def mark_stepped(optimizer: Any) -> None:
 
 def ensure_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     """Register ``hook`` unless it is there. The public method is newer than PyTorch 2.4."""
-    if hook not in module._state_dict_hooks.values():
+    if hook not in member(module, "_state_dict_hooks").values():
         # Through the base class, because scripted modules block the method yet run the hooks.
-        nn.Module._register_state_dict_hook(module, hook)
-
-
-def destroy_library(library: torch.library.Library) -> None:
-    """Remove a library's kernels now. The public way is to wait for the garbage collector."""
-    library._destroy()
+        member(nn.Module, "_register_state_dict_hook")(module, hook)
 
 
 def in_autocast_block() -> bool:
@@ -109,20 +162,20 @@ def overloads(name: str) -> list[Any]:
     if (packet := getattr(torch.ops.aten, name, None)) is None:
         return []  # Releases add and drop ops, and one that is not there needs no cast.
     ops = [getattr(packet, overload) for overload in packet.overloads()]
-    return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
+    return [op for op in ops if _is_in_dispatcher(op.name())]
 
 
 def has_kernel(op: Any, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return bool(_has_kernel(op.name(), key))
 
 
 def tensor_arguments(op: Any) -> int:
-    return sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
+    return sum("Tensor" in str(argument.type) for argument in member(op, "_schema").arguments)
 
 
 def is_compiled(function: object) -> bool:
     """Whether ``function`` is an op of PyTorch's, of an extension's or in TorchScript."""
-    kinds = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.jit.ScriptFunction)
+    kinds = type(torch.ops.aten.mm), type(torch.ops.aten.mm.default), torch.jit.ScriptFunction
     return (
         inspect.isbuiltin(function)
         or inspect.ismethoddescriptor(function)
@@ -133,7 +186,7 @@ def is_compiled(function: object) -> bool:
 def script_as(wrapper: Any, original: Any) -> Callable[[], object]:
     """Have TorchScript compile ``original`` for ``wrapper``. Returns a way to undo this."""
     wrapper.__prepare_scriptable__ = lambda: original
-    builtins = _builtins._get_builtin_table()
+    builtins = private("torch.jit._builtins._get_builtin_table")()
     if id(original) in builtins:
         builtins[id(wrapper)] = builtins[id(original)]
     return lambda: builtins.pop(id(wrapper), None)
@@ -148,26 +201,30 @@ def keep_compilable(original: Callable[..., Any]) -> None:
 def keep_methods_compilable() -> None:
     """The compiler lists ``Tensor``'s methods once, and would miss those wrapped by then."""
     if "torch._dynamo" in sys.modules:
-        torch._dynamo.trace_rules.get_tensor_method()
+        private("torch._dynamo.trace_rules.get_tensor_method")()
+
+
+def graph_cache_settings() -> list[Any]:
+    """The switches of the compiler's caches of traced graphs. PyTorch 2.4 has them off."""
+    settings = private("torch._functorch.config._config")
+    found = map(settings.get, ("enable_autograd_cache", "enable_remote_autograd_cache"))
+    return [setting for setting in found if hasattr(setting, FORCED_VALUE)]
 
 
 def is_tracing() -> bool:
     """Whether ops are being recorded or transformed, so that they must not share memory."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return bool(torch.compiler.is_compiling() or _is_tracing() or _is_transforming())
 
 
 def base(tensor: Tensor) -> Tensor:
     """The tensor that a view was taken from, or ``tensor`` itself."""
-    return tensor if tensor._base is None else tensor._base
+    found: Tensor | None = _base(tensor)
+    return tensor if found is None else found
 
 
 def set_data(param: Tensor, values: Tensor) -> None:
     """Change what a parameter holds and keep its identity, as ``Module.to`` does."""
-    if torch._has_compatible_shallow_copy_type(param, values):
+    if member(torch, "_has_compatible_shallow_copy_type")(param, values):
         param.data = values
     else:
         torch.utils.swap_tensors(param, nn.Parameter(values, param.requires_grad))
@@ -181,11 +238,9 @@ def storage(reference: StorageWeakRef) -> torch.UntypedStorage | None:
 
 def backward_hooks(tensor: Tensor) -> list[dict[int, Callable[..., Any]]]:
     """The hooks that a tensor has been given, which no public function lists."""
-    return [
-        hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks
-    ]
+    return [hooks for get in _backward_hooks if (hooks := get(tensor))]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Run ``callback`` when the running backward pass ends. torch's DDP does the same."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    member(torch.autograd.Variable, "_execution_engine").queue_callback(callback)

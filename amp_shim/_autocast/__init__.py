@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from amp_shim import _process
-from amp_shim._autocast import autograd, casts, functions, kernels, operators, table
+from amp_shim._autocast import autograd, casts, compilers, functions, kernels, operators, table
 
 
 def activate(device_types: Iterable[str], dtype: torch.dtype, params: Iterable[Tensor]) -> None:
@@ -20,6 +20,7 @@ def activate(device_types: Iterable[str], dtype: torch.dtype, params: Iterable[T
         for name, ops in tables.items():
             install = functools.partial(kernels.install, device_type, ops)
             _process.apply(f"casts/kernels/{device_type}/{name}", install)
+    _process.apply("casts/compilers", compilers.install)
     _process.apply("casts/operators", operators.install)
     _process.apply("casts/autograd", autograd.install)
     autograd.cast_existing_hooks(params)

@@ -38,7 +38,7 @@ def _keep_backward_uncast(change: Change) -> None:
         return wrapper
 
     for module, name in _torch.BACKWARD_ENGINE:
-        change.replace(module, name, uncast(getattr(module, name)))
+        change.replace(module, name, uncast(_torch.member(module, name)))
 
 
 def _cast_custom_backward(change: Change) -> None:
@@ -76,7 +76,7 @@ def _cast_new_hooks(change: Change) -> None:
     for name in ("register_hook", "register_post_accumulate_grad_hook"):
         change.replace(Tensor, name, registering(getattr(Tensor, name)))
     owner, name = _torch.REGISTER_NODE_HOOK
-    change.replace(owner, name, staticmethod(registering(getattr(owner, name))))
+    change.replace(owner, name, staticmethod(registering(_torch.member(owner, name))))
 
 
 def _with_casts(hook: Callable[..., Any]) -> Callable[..., Any]:

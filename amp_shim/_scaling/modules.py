@@ -42,7 +42,7 @@ def _wrap_zero_grad(change: Change) -> None:
 
 
 def _wrap_loading(change: Change) -> None:
-    original = getattr(nn.Module, _torch.LOAD_MODULE)
+    original = _torch.member(nn.Module, _torch.LOAD_MODULE)
 
     @functools.wraps(original)
     def load(

@@ -29,7 +29,7 @@ def install(change: Change) -> None:
     _enter_thread()
     _threads.at_start(_enter_thread, change)
     for module, name in _torch.BACKWARD_ENGINE:
-        change.replace(module, name, _within(_OnTheCpu, getattr(module, name)))
+        change.replace(module, name, _within(_OnTheCpu, _torch.member(module, name)))
     for fetcher in private.FETCHERS:
         change.replace(fetcher, "fetch", _within(_on_the_host, fetcher.fetch))
 

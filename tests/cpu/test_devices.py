@@ -117,7 +117,7 @@ def to_first_gpu(storage, location):
 @under_cpu
 def test_a_checkpoint_that_a_gpu_saved(map_location):
     file = io.BytesIO()
-    with mock.patch("torch.serialization.location_tag", lambda _: "cuda:0"):
+    with mock.patch("torch.serialization.location_tag", return_value="cuda:0"):
         torch.save(torch.ones(2), file)
     file.seek(0)
     assert torch.load(file, map_location, weights_only=True).tolist() == [1, 1]
