@@ -35,7 +35,8 @@ class Batch:
         self._state = state
         self._dtype = widen(params[0].dtype)
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self.weights = [self._writable(param) for param in params]
+        # Through .data, as in apex, so that a retained graph can still run backward.
+        self.weights = [self._writable(param.data) for param in params]
         self.grads = [grad.to(self._dtype) for grad in gradients(params)]
 
     def state(self, key: str, dtype: torch.dtype | None = None) -> list[Tensor]:

@@ -63,3 +63,15 @@ def test_initialize_refuses_an_fp16_optimizer():
     optimizer = FP16_Optimizer(torch.optim.SGD(model.parameters(), lr=1), verbose=False)
     with pytest.raises(RuntimeError, match="FP16_Optimizer"):
         amp.initialize(model, optimizer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", ["Adagrad", "Adam", "LAMB", "NovoGrad", "SGD"])
+def test_a_retained_graph_survives_a_fused_step_and_sees_the_new_weight(name, dtype, device):
+    x = torch.ones(2, dtype=dtype, device=device, requires_grad=True)
+    weight = nn.Parameter(torch.ones_like(x))
+    score = (x * weight).sum()
+    score.backward(retain_graph=True)
+    getattr(optimizers, f"Fused{name}")([weight], lr=0.1).step()
+    assert weight.lt(1).all()
+    assert torch.equal(torch.autograd.grad(score, x)[0], weight)
