@@ -123,7 +123,7 @@ def _targets(rule: Rule, arguments: tuple[Any, ...]) -> dict[str, torch.dtype]:
         return active
     if rule == "float":
         return dict.fromkeys(active, torch.float32)
-    tensors = list(kernels.floating(arguments))
+    tensors = kernels.floating(arguments)
     return dict.fromkeys(active, kernels.widest(tensors)) if tensors else {}
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from amp_shim._process import Change
 
 # Given an op's positional and keyword arguments, the positional ones to call it with.
 CastArguments = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
+
+_ONLY_DOUBLE, _ONLY_DENSE = {torch.float64}, {torch.strided}
 
 
 def install(device_type: str, ops: Mapping[str, Cast], change: Change) -> None:
@@ -73,7 +75,7 @@ def _dtype(
     cast: Cast, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> torch.dtype | None:
     """The dtype to give the floating arguments, or None to leave them."""
-    tensors, out = list(floating(args)), kwargs.get("out")
+    tensors, out = floating(args), kwargs.get("out")
     if not tensors or kwargs.get("dtype") in LOW_PRECISION:
         return None
     if cast is Cast.TARGET or (cast is Cast.HALF and out is not None):
@@ -82,12 +84,12 @@ def _dtype(
     if out is not None:
         return widest(floating([*tensors, out]))
     # Like autocast, leave a computation that is wholly in float64 alone.
-    if all(tensor.dtype is torch.float64 for tensor in tensors):
+    if {tensor.dtype for tensor in tensors} == _ONLY_DOUBLE:
         return None
     if cast is Cast.FLOAT:
         return torch.float32
     # Few sparse kernels take half precision, and apex did not cast torch.spmm, which is mm.
-    if cast is Cast.HALF and all(tensor.layout is torch.strided for tensor in tensors):
+    if cast is Cast.HALF and {tensor.layout for tensor in tensors} == _ONLY_DENSE:
         return torch.get_autocast_dtype(device_type)
     return widest(tensors)
 
@@ -102,14 +104,16 @@ def _attention_arguments(device_type: str, *args: Any) -> tuple[Any, ...]:
     return converted(args, dtype)
 
 
-def floating(values: Iterable[Any]) -> Iterator[Tensor]:
+def floating(values: Iterable[Any]) -> list[Tensor]:
     """The floating-point tensors among ``values`` and in its lists."""
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            if value.is_floating_point():
-                yield value
+            if value.dtype.is_floating_point:
+                found.append(value)
         elif isinstance(value, (list, tuple)):
-            yield from floating(value)
+            found += floating(value)
+    return found
 
 
 def widest(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -124,7 +128,7 @@ def converted(
     results = []
     for value in values:
         if isinstance(value, Tensor):
-            if value.dtype is not dtype and value.is_floating_point():
+            if value.dtype is not dtype and value.dtype.is_floating_point:
                 value = convert(value, dtype)
         elif isinstance(value, list):
             value = list(converted(value, dtype, convert))

@@ -83,6 +83,8 @@ DEVICE_OPS = {
     "cpu": {
         # On CUDA, autocast casts these into the flat buffer that cuDNN needs.
         **_each(Cast.HALF, _RECURRENT),
+        # Otherwise each tensor of a clip would go through the kernel of the single norm.
+        "_foreach_norm": Cast.FLOAT,
         # They promote by themselves. CPU autocast refuses the other half-precision type.
         **_each(Cast.NONE, "cat stack"),
     },

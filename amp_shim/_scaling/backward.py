@@ -25,7 +25,7 @@ def begin(stashes: list[Stash], scaler: LossScaler) -> Tensor:
         if not stash.open_blocks:
             stash.masters.begin_pass()
     scale = scaler.scale(_device_of(stashes))
-    gradients.separate(param for stash in stashes for param in stash.params())
+    gradients.separate([param for stash in stashes for param in stash.params()])
     for stash, params in _each_param_once(stashes):
         if isinstance(state := stash.gradients, Unscaled):
             stash.gradients = Scaled(scale, scaler, state.pending)
@@ -39,7 +39,7 @@ def begin(stashes: list[Stash], scaler: LossScaler) -> Tensor:
 @exclusively
 def delay(stashes: list[Stash]) -> None:
     """End a pass and leave its gradients scaled."""
-    gradients.separate(weight for stash in stashes for weight in stash.weights())
+    gradients.separate([weight for stash in stashes for weight in stash.weights()])
     for stash, state in _scaled(stashes).items():
         gradients.multiply([grad for _, grad in state.set_aside], state.scale)
         _take_back(state)
@@ -104,9 +104,9 @@ def _each_param_once(stashes: list[Stash]) -> Iterator[tuple[Stash, list[Tensor]
     """Share out the parameters. One that is already scaled goes to the stash that knows it."""
     seen: set[int] = set()
     for stash in sorted(stashes, key=lambda stash: isinstance(stash.gradients, Unscaled)):
-        params = {id(param): param for param in stash.params() if id(param) not in seen}
-        seen.update(params)
-        yield stash, list(params.values())
+        params = gradients.distinct(stash.params())
+        yield stash, [param for param in params if id(param) not in seen] if seen else params
+        seen.update(map(id, params))
 
 
 def _scale_up(stash: Stash, state: Scaled, params: list[Tensor]) -> None:
@@ -115,14 +115,20 @@ def _scale_up(stash: Stash, state: Scaled, params: list[Tensor]) -> None:
         pair.weight.grad = None
     if not (grads := gradients.of(params)):
         return
-    if stash.overflowed_loss is not None:
-        # If the step is lost already, its leftovers must not count against this pass too.
-        state.erased = gradients.largest(grads, scale.device) * 0
-        gradients.zero_if(grads, stash.overflowed_loss)
+    # If the step is lost already, its leftovers must not count against this pass too.
+    lost = stash.overflowed_loss
     if state.pending is None and not distributed.leaves_unreduced(stash.weights()):
         _set_aside_half_gradients(state, params)
-        gradients.multiply(gradients.of(params) if state.set_aside else grads, scale)
+        grads = gradients.of(params) if state.set_aside else grads
+        if lost is None:
+            gradients.multiply(grads, scale)
+            return
+        state.erased = gradients.zero_if(grads, lost, otherwise=scale)
+        if state.set_aside:
+            state.erased += gradients.zero_if([grad for _, grad in state.set_aside], lost)
         return
+    if lost is not None:
+        state.erased = gradients.zero_if(grads, lost)
     # An all-reduce is still to come, and it sees only what is on the model's weights.
     if state.pending is not None and any(scaler.dynamic for scaler in state.pending.scalers):
         # An overflow reaches the other ranks through the gradients, and clip_grad_value_ may
@@ -156,7 +162,7 @@ def _rescale(stash: Stash, state: Scaled, params: list[Tensor], scale: Tensor) -
 
 def _unscale(states: dict[Stash, Scaled], scaler: LossScaler, update: bool) -> Tensor:
     scale = scaler.scale()
-    gradients.separate(weight for stash in states for weight in stash.weights())
+    gradients.separate([weight for stash in states for weight in stash.weights()])
     everything = []
     for stash, params in _each_param_once(list(states)):
         pairs.add_to_masters(stash.pairs(params))
@@ -174,6 +180,7 @@ def _unscale(states: dict[Stash, Scaled], scaler: LossScaler, update: bool) -> T
 def _show_erased_overflow(stash: Stash, state: Scaled) -> None:
     """Scripts test the gradients' norm to learn that a step is lost, so it must stay NaN."""
     if state.erased is not None:
-        dense = (grad for grad in gradients.of(stash.params()) if not grad.is_sparse)
+        grads = (param.grad for param in stash.params())
+        dense = (grad for grad in grads if grad is not None and not grad.is_sparse)
         if (first := next(dense, None)) is not None:
             first.detach().add_(state.erased.to(first.device))

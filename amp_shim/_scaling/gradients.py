@@ -18,27 +18,30 @@ def of(params: Iterable[Tensor]) -> list[Tensor]:
     return [grad for param in params if (grad := param.grad) is not None]
 
 
-@torch.no_grad()
-def separate(params: Iterable[Tensor]) -> None:
+def distinct(params: list[Tensor]) -> list[Tensor]:
+    return list(dict(zip(map(id, params), params, strict=True)).values())
+
+
+def separate(params: list[Tensor]) -> None:
     """Give each gradient memory of its own, so that scaling them in place scales each one once.
 
     Autograd hands the same memory to the operands of a sum if their gradients are sparse or are
     views. Gradients that lie side by side in one buffer, as in DDP's buckets, stay where they are.
     """
-    spans = []
-    for param in {id(param): param for param in params}.values():
-        if (grad := param.grad) is None or type(grad) is not Tensor:
+    params, spans = distinct(params), []
+    for index, param in enumerate(params):
+        if type(grad := param.grad) is not Tensor:
             continue
-        if grad.is_sparse:
-            param.grad = grad.clone()  # Its values may even be one number, expanded.
-        elif grad.layout is torch.strided and (start := grad.data_ptr()):
-            spans.append((start, start + grad.nbytes, param, grad))
+        if grad.layout is torch.strided:
+            spans.append((grad.data_ptr(), index, grad))
+        elif grad.is_sparse:
+            param.grad = grad.detach().clone()  # Its values may even be one number, expanded.
     taken = 0
-    for start, end, param, grad in sorted(spans, key=lambda span: span[0]):
-        if start < taken:
-            param.grad = grad.clone()
+    for start, index, grad in sorted(spans):
+        if 0 < start < taken:
+            params[index].grad = grad.detach().clone()
         else:
-            taken = end
+            taken = start + grad.nbytes
 
 
 @torch.no_grad()
@@ -56,13 +59,26 @@ def multiply(grads: Iterable[Tensor], factor: Tensor) -> None:
 
 
 @torch.no_grad()
-def zero_if(grads: Iterable[Tensor], condition: Tensor) -> None:
-    """Zero the gradients, infinite and NaN entries too, if the boolean scalar is true."""
+def zero_if(grads: Iterable[Tensor], condition: Tensor, otherwise: Tensor | None = None) -> Tensor:
+    """Zero every entry if the scalar is true, and otherwise multiply by a float32 scalar, if any.
+
+    Returns NaN if an entry was infinite or NaN, and 0 if none was.
+    """
+    factor = torch.ones_like(condition, dtype=torch.float32) if otherwise is None else otherwise
+    found = torch.zeros_like(factor)
     for group in _grouped(grads):
+        device, integer = group[0].device, _INTEGER_OF_SIZE[group[0].element_size()]
+        if group[0].dtype in LOW_PRECISION:
+            found += largest(group, found.device) * 0
+            multiply(group, factor)
+        else:  # One sweep both checks and multiplies.
+            here = found.to(device)
+            _torch.foreach_check_and_mul_(group, here, factor.to(device))
+            found = here.to(found.device)
         # inf * 0 is NaN, so multiply the bit patterns. There is no multi-tensor masked_fill_.
-        integer = _INTEGER_OF_SIZE[group[0].element_size()]
-        keep = condition.logical_not().to(group[0].device, integer)
-        _torch.foreach_mul_([grad.view(integer) for grad in group], keep)
+        keep = condition.logical_not().to(device, integer)
+        _torch.foreach_mul_([grad.view(dtype=integer) for grad in group], keep)
+    return found.masked_fill_(found.bool(), math.nan)
 
 
 @torch.no_grad()
@@ -80,8 +96,9 @@ def _grouped(grads: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for grad in grads:
         values = _torch.sparse_values(grad) if grad.is_sparse else grad
-        if values.is_complex():
+        if (dtype := values.dtype).is_complex:
             values = torch.view_as_real(values.conj() if values.is_conj() else values)
+            dtype = values.dtype
         if values.numel():
-            groups[values.device, values.dtype].append(values)
+            groups[values.device, dtype].append(values)
     return groups.values()
