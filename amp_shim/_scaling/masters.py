@@ -4,16 +4,19 @@ As in apex, ``param_groups`` holds the model's own weights until the masters are
 whatever a script does to either before training happens to both.
 """
 
+import contextlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from amp_shim import _torch
+from amp_shim import _process, _torch
 from amp_shim._policy import LOW_PRECISION
+from amp_shim._process import Change
 from amp_shim._scaling import distributed, pairs
 from amp_shim._scaling.pairs import Pair
 
@@ -35,6 +38,7 @@ class Masters:
         # Each weight's greatest magnitude in the passes since the last step, if there were any.
         self._peaks: Tensor | None = None
         self._warned = False
+        self._has_trained = False
 
     def weight_of(self, param: Tensor) -> Tensor:
         """The tensor in the model that an entry of ``param_groups`` stands for."""
@@ -129,6 +133,7 @@ class Masters:
                 pair.take_weight()
 
     def begin_pass(self) -> None:
+        self._has_trained = True
         self.follow_model()
         self.drop_cleared_gradients()
         if self.pairs:
@@ -140,6 +145,36 @@ class Masters:
         self.drop_cleared_gradients()
         edited = self.edited() if self._peaks is None else None
         self.take_edits([] if edited is None else edited.tolist())
+
+    @contextlib.contextmanager
+    def handed_out(self) -> Iterator[None]:
+        """The script gets the masters. Before training, what it writes must reach the model.
+
+        apex had no masters yet, and handed out the weights. A loop over them has written by the
+        end of this block, and a script that keeps them by its next call of a module.
+        """
+        self.refresh()
+        is_early = bool(self.pairs) and not self._has_trained
+        if is_early:
+            _process.apply(f"masters/handed out/{id(self)}", self._await_forward)
+        try:
+            yield
+        finally:
+            if is_early:
+                self._pass_on_writes()
+
+    def _await_forward(self, change: Change) -> None:
+        def before_forward(*_: object) -> None:
+            if not torch.compiler.is_compiling():
+                _process.undo(f"masters/handed out/{id(self)}")
+                self._pass_on_writes()
+
+        change.callback(register_module_forward_pre_hook(before_forward).remove)
+
+    def _pass_on_writes(self) -> None:
+        if not self._has_trained:
+            self.refresh()  # A write to the weights themselves comes first.
+            self.copy_to_model()
 
     def copy_to_model(self) -> None:
         if self.pairs:

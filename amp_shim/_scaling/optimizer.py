@@ -22,10 +22,12 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
     With master weights they are the float32 copies; otherwise they are the model's own.
     """
-    if (stash := find_stash(optimizer)) is not None:
-        stash.masters.refresh()
-    for group in (optimizer if stash is None else stash.optimizer).param_groups:
-        yield from group["params"]
+    if (stash := find_stash(optimizer)) is None:
+        for group in optimizer.param_groups:
+            yield from group["params"]
+        return
+    with stash.masters.handed_out():
+        yield from stash.params()
 
 
 def is_optimizer(candidate: object) -> bool:
@@ -69,6 +71,9 @@ def attach(
     inner = unwrapped(optimizer)
     stash = optimizer._amp_stash = Stash(inner, master_weights)
     _wrap(optimizer, "step", lambda own, *args, **kwargs: step.run(stash, own, args, kwargs))
+    for held in vars(inner).values():
+        if isinstance(held, Optimizer) and held.param_groups is inner.param_groups:
+            held.register_step_post_hook(functools.partial(step.note_inner_step, stash))
     # Resume recipes call these private methods of apex's.
     optimizer._lazy_init_maybe_master_weights = optimizer._amp_lazy_init = stash.masters.refresh
     if master_weights:

@@ -1,7 +1,8 @@
-"""One warning, with the cause, when training has stopped because every step is skipped."""
+"""One warning, with the cause, when training has stopped because steps go on overflowing."""
 
 import contextlib
 import functools
+import math
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class StallWatch:
             self._cause = None
 
     def skipped(self, stash: Stash, scaler: LossScaler) -> None:
+        self.check_weights(stash)
         if self._warned or stash.skipped_in_a_row < PATIENCE:
             return
         self._warned = True
@@ -58,6 +60,27 @@ class StallWatch:
             f"to {scaler.loss_scale():g}. {cause}",
             RuntimeWarning,
             stacklevel=6,
+        )
+
+    def check_weights(self, stash: Stash) -> None:
+        """After an overflow, see whether it has reached the weights, which no skip can mend."""
+        params = [p for p in (*stash.params(), *stash.weights()) if p.is_floating_point()]
+        if self._warned or not params or gradients.largest(params, params[0].device).isfinite():
+            return
+        # Not -inf, with which some models rule a choice out.
+        ruined = (p for p in params if not p.is_sparse and not p.lt(math.inf).all())
+        if (param := next(ruined, None)) is None:
+            return
+        self._warned = True
+        warnings.warn(
+            f"amp: the weights are not finite since step {stash.steps}, first "
+            f"{self._name(stash.masters.weight_of(param))}, so training cannot recover. A step "
+            "that overflows is skipped, but code that adds its gradient to the weights, as "
+            "sharpness-aware and adversarial training do, runs all the same. Guard that code "
+            "with `if torch.isfinite(gradient_norm):`. If there is none, the last update or a "
+            "load put them there.",
+            RuntimeWarning,
+            stacklevel=7,
         )
 
     def _check_gradient(self, weight: Tensor, grad: Tensor | None) -> None:

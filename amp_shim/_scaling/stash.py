@@ -55,7 +55,7 @@ class Stash:
         # On the device: 0, or 1 + the loss_id of the first pass that overflowed since the step.
         self.overflowed_loss: Tensor | None = None
         self.scalers: dict[int, LossScaler] = {}  # By loss_id.
-        self.skipped_in_a_row = 0
+        self.steps = self.skipped_in_a_row = 0
         # The BERT resume recipe sets this. Here the masters appear whenever they are needed.
         self.lazy_init_called = True
 
@@ -65,7 +65,8 @@ class Stash:
 
     def weights(self) -> list[Tensor]:
         """The same parameters as the model holds them."""
-        return [self.masters.weight_of(param) for param in self.params()]
+        params = self.params()
+        return list(map(self.masters.weight_of, params)) if self.masters.pairs else params
 
     def pairs(self, params: list[Tensor]) -> list[Pair]:
         pairs = self.masters.pairs

@@ -16,6 +16,7 @@ from amp_shim._state import _amp_state
 
 def run(stash: Stash, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call the optimizer's own ``step``, unless the gradients have overflowed."""
+    stash.steps += 1
     positional = bool(args) and callable(args[0])
     closure = args[0] if positional else kwargs.get("closure")
     if closure is not None and stash.masters.enabled:
@@ -42,6 +43,15 @@ def run(stash: Stash, step: Callable[..., Any], args: Any, kwargs: dict[str, Any
         _amp_state.stall_watch.stepped(stash)
     stash.skipped_in_a_row = 0
     return result
+
+
+def note_inner_step(stash: Stash, *_: object) -> None:
+    """An optimizer such as SAM steps the one inside it by methods of its own, unskipped."""
+    overflowed, stash.overflowed_loss = stash.overflowed_loss, None
+    if overflowed is not None:  # Otherwise this is part of `run`.
+        stash.steps += 1
+        if overflowed and hasattr(_amp_state, "stall_watch"):
+            _amp_state.stall_watch.check_weights(stash)
 
 
 def _prepare(stash: Stash, has_closure: bool) -> LossScaler | None:

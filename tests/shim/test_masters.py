@@ -278,3 +278,35 @@ def test_a_group_added_later_trains():
     backward(run.loss(), run.optimizer)
     run.optimizer.step()
     assert not model[0].weight.equal(before)
+
+
+def write_in_a_loop(optimizer):
+    for param in amp.master_params(optimizer):
+        param.data.fill_(2)
+
+
+def write_to_a_list(optimizer):
+    for param in list(amp.master_params(optimizer)):
+        nn.init.constant_(param, 2)
+
+
+@pytest.mark.parametrize("write", [write_in_a_loop, write_to_a_list])
+def test_a_write_to_the_masters_before_training_reaches_the_first_forward_pass(write):
+    run = Run("O2", nn.Sequential(nn.Linear(1, 1)))
+    write(run.optimizer)
+    assert run.model[0](torch.ones(1).half()).item() == 4
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_loop_over_the_masters_before_training_reaches_a_checkpoint():
+    run = Run("O2", nn.Linear(1, 1))
+    write_in_a_loop(run.optimizer)
+    assert [value.item() for value in run.model.state_dict().values()] == [2, 2]
+
+
+def test_early_writes_to_a_master_and_to_another_weight_are_both_kept():
+    run = Run("O2", nn.Linear(1, 1))
+    weight, _ = run.masters()
+    weight.data.fill_(2)
+    run.model.bias.data.fill_(5)
+    assert run.model(torch.ones(1)).item() == 7
