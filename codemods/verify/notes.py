@@ -50,7 +50,10 @@ def about_agreement(before: Run, after: Run) -> Iterator[str]:
     followed = {each.site for each in after.passes() if each.follows_overflow}
     if "float16" in after.dtypes() and not (forced and forced <= followed):
         yield "No forced overflow could be followed to the end, so overflows are not covered."
-    narrowed = {found.detail: found.line for _, found in exact.narrowed(before, after)}
+    # CUDA's autocast leaves the log_softmax inside each cross entropy in float16.
+    narrowed = {
+        d.detail: d.line for name, d in exact.narrowed(before, after) if name != "log_softmax"
+    }
     if narrowed and before.dtypes() != {"float32"}:
         places = "; ".join(f"{detail}, at {line}" for detail, line in narrowed.items())
         yield f"Near the loss, {places}."
