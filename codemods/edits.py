@@ -76,7 +76,10 @@ class Unwrap(NamedTuple):
 
 
 class Append(NamedTuple):
-    """Add a last positional or keyword argument to a call, or a last named parameter."""
+    """Add a last positional or keyword argument to a call, or a last named parameter.
+
+    A parameter that is written as ``*, name`` can only be given by keyword.
+    """
 
     node: ast.Call | ast.FunctionDef
     code: str

@@ -141,7 +141,7 @@ def check(root, files, select=("",), **options):
 def fix(root, files, select=("",), targets=None, **options):
     """Apply the fixes in memory, to all files or to some. `root` keeps them as they were given."""
     result = engine.migrate(_project(root, files, targets), _rules(select), _options(options))
-    assert result.errors == {}
+    assert result.errors == {}, result.errors
     changed = {_name(root, path): after.text for path, (_, after) in result.changes.items()}
     return Fixed(files | changed, result.remaining, result.notes)
 

@@ -24,12 +24,19 @@ class Patch:
         self.notes: list[Finding] = []
         #: What still needs a person once the edits are made.
         self.leftovers: list[Finding] = []
+        self.new_files: dict[Path, str] = {}
+        #: What the edits to each file are for.
+        self._purposes: dict[Path, dict[str, None]] = defaultdict(dict)
         self._gone: set[ast.AST] = set()
         #: The new imports and helpers of each file.
         self._preamble: dict[tuple[Path, object], Edit] = {}
 
     def add(self, *edits: Edit) -> None:
         self.edits += edits
+
+    def explain(self, at: ast.AST | Path, purpose: str) -> None:
+        """Say why a file changes, for the summary."""
+        self._purposes[at if isinstance(at, Path) else self.program.module(at).path][purpose] = None
 
     def remove(self, node: ast.stmt | ast.alias) -> None:
         self._gone.add(node)
@@ -112,7 +119,9 @@ class Patch:
         by_path: dict[Path, list[Edit]] = defaultdict(list)
         for edit in dict.fromkeys([*self._preamble.values(), *self.edits]):
             by_path[self.program.module(edit.node).path].append(edit)
-        return Fix(summary, dict(by_path), sorted(set(self.notes)))
+        purposes = {path: "; ".join(found) for path, found in self._purposes.items()}
+        fix = Fix(summary, dict(by_path), sorted(set(self.notes)))
+        return fix._replace(new_files=self.new_files, purposes=purposes)
 
     def _drop_empty_blocks(self) -> None:
         """An ``if`` or ``try`` goes too when nothing is left inside it."""

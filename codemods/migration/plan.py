@@ -8,22 +8,23 @@ from pathlib import Path
 
 from codemods.findings import Finding, Fix, Options
 from codemods.migration.amp.go_native import go_native
+from codemods.migration.home import with_computed_imports
 from codemods.migration.imports.groups import Group, find_groups
 from codemods.migration.imports.to_shim import swap_imports
 from codemods.migration.imports.uses import AmpFile
+from codemods.migration.obstacle import Obstacle, Obstacles, within_budget
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.project import Project
-from codemods.training.obstacle import Obstacle, within_budget
 
 
 def plan(project: Project, options: Options) -> list[Finding]:
     findings: list[Finding] = []
     native: set[AmpFile] = set()
-    fallbacks: list[tuple[Group, Finding]] = []
+    fallbacks: list[tuple[Group, list[Finding]]] = []
     for group in find_groups(project):
         outcome = _try_native(group, project, options)
-        if isinstance(outcome, Finding):
+        if isinstance(outcome, list):
             fallbacks.append((group, outcome))
         else:
             is_used = any(use.member for file in group.files for use in file.uses)
@@ -32,13 +33,13 @@ def plan(project: Project, options: Options) -> list[Finding]:
             )
             findings += _offer(outcome, summary, group, project, _fallback(group, project, options))
             native.update(group.files)
-    for group, reason in fallbacks:
+    for group, reasons in fallbacks:
         group.files = [file for file in group.files if file not in native]
         if any(file.on_apex for file in group.files):
-            patch = _to_shim(group, reason, project, options)
+            patch = _to_shim(group, reasons, project, options)
             findings += _offer(patch, "amp_shim in place of apex", group, project)
         elif options.to != "shim":
-            findings.append(reason)
+            findings += reasons
     return findings
 
 
@@ -49,31 +50,34 @@ def _program(group: Group, project: Project) -> Program:
     return program
 
 
-def _try_native(group: Group, project: Project, options: Options) -> Patch | Finding:
-    """The native rewrite, or the reason why there is none."""
+def _try_native(group: Group, project: Project, options: Options) -> Patch | list[Finding]:
+    """The native rewrite, or the reasons why there is none."""
     if options.to == "shim":
-        return group.main.module.finding(group.main.first, "APEX002", "--to shim asked for it")
-    program = _program(group, project)
-    try:
+        return [group.main.module.finding(group.main.first, "APEX002", "--to shim asked for it")]
+    program = with_computed_imports(_program(group, project))
+    for file in group.files:
+        program.add(file.module)
+    obstacles = Obstacles()
+    with obstacles.caught():
         _check_readable(group, program)
-        with within_budget(program, group.main.first):
-            return go_native(group.files, program, options)
-    except Obstacle as obstacle:
-        return program.module(obstacle.node).finding(obstacle.node, "APEX002", str(obstacle))
+    with obstacles.caught(), within_budget(program, group.main.first):
+        patch = go_native(group.files, program, options, obstacles)
+    places = ((program.module(obstacle.node), obstacle) for obstacle in obstacles.found)
+    return sorted({module.finding(o.node, "APEX002", str(o)) for module, o in places}) or patch
 
 
 def _fallback(group: Group, project: Project, options: Options) -> Fix:
     if not any(file.on_apex for file in group.files):
         return Fix("", {})
-    patch = _to_shim(group, None, project, options)
+    patch = _to_shim(group, [], project, options)
     return patch.finish("amp_shim in place of apex")._replace(leftovers=patch.leftovers)
 
 
-def _to_shim(group: Group, reason: Finding | None, project: Project, options: Options) -> Patch:
+def _to_shim(group: Group, reasons: list[Finding], project: Project, options: Options) -> Patch:
     patch = Patch(_program(group, project))
     for file in group.files:
         swap_imports(file, patch)
-    patch.notes += filter(None, [reason])
+    patch.notes += reasons
     _report_backward_elsewhere(group, patch)
     if not options.supports(2, 4):
         patch.note(group.main.first, "amp_shim needs torch 2.4 or newer, above --target-torch")
@@ -107,7 +111,9 @@ def _check_readable(group: Group, program: Program) -> None:
 def _offer(
     patch: Patch, summary: str, group: Group, project: Project, otherwise: Fix | None = None
 ) -> Iterator[Finding]:
-    fix = patch.finish(summary)._replace(otherwise=otherwise)
+    fix, own = patch.finish(summary), {file.module.path for file in group.files}
+    purposes = {path: purpose for path, purpose in fix.purposes.items() if path not in own}
+    fix = fix._replace(otherwise=otherwise, purposes=purposes)
     outside = sorted(set(fix.edits) - project.targets)
     mine = [file for file in group.files if file.module.path in project.targets]
     if outside:
@@ -116,9 +122,8 @@ def _offer(
             f"apex's amp can only be replaced here together with {others}; "
             "run amp-migrate on a folder that holds them all, and name any that git ignores"
         )
-        yield from (
-            file.module.finding(file.first, "APEX001", message) for file in mine if file.on_apex
-        )
+        for file in mine:
+            yield file.module.finding(file.first, "APEX001" if file.on_apex else "APEX002", message)
         return
     if fix.edits and mine:
         file = group.main if group.main in mine else mine[0]

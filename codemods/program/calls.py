@@ -70,7 +70,7 @@ class Calls:
         program, origins = self.program, self.origins
         found: list[Code] = []
         if isinstance(node, ast.Call):
-            found += origins.functions(node) if self._may_be_ours(node.func) else []
+            found += origins.functions(node) if self.may_be_ours(node.func) else []
         elif isinstance(node, ast.Name | ast.Attribute) and is_load(node):
             if isinstance(node, ast.Attribute) and not program.resolve(node):
                 found += self._members_read(node)
@@ -92,7 +92,7 @@ class Calls:
                 if self.program.parent(method) in classes or (is_read and is_unknown):
                     yield method
 
-    def _may_be_ours(self, func: ast.expr) -> bool:
+    def may_be_ours(self, func: ast.expr) -> bool:
         """False for a method whose name the project neither defines nor assigns."""
         if not isinstance(func, ast.Attribute) or self.program.resolve(func):
             return True
@@ -104,7 +104,7 @@ class Calls:
 
         A method of such a value is the ``ast.Attribute`` that names it.
         """
-        if not self._may_be_ours(call.func):
+        if not self.may_be_ours(call.func):
             owner = receiver(call)
             assert owner is not None
             libraries = (o for o in self.origins.of(owner) if isinstance(o, str))
@@ -127,7 +127,7 @@ class Calls:
         """The library function that a call runs, also through a variable, or else nothing."""
         if name := self.program.qualified(call.func):
             return name
-        owner = None if self._may_be_ours(call.func) else receiver(call)
+        owner = None if self.may_be_ours(call.func) else receiver(call)
         names = [o for o in self.origins.of(owner or call.func) if not isinstance(o, ast.Constant)]
         if len(names) != 1 or not isinstance(names[0], str):
             return ""
@@ -202,10 +202,10 @@ class Calls:
         apart. An end is an expression that makes a value, or a binding whose value is out of sight.
         """
         start: list[ast.AST] = [node]
-        reached = closure(start, lambda current: self._one_back(current) or ())
-        return [current for current in reached if self._one_back(current) is None]
+        reached = closure(start, lambda current: self.one_back(current) or ())
+        return [current for current in reached if self.one_back(current) is None]
 
-    def _one_back(self, node: ast.AST) -> list[ast.AST] | None:
+    def one_back(self, node: ast.AST) -> list[ast.AST] | None:
         program = self.program
         if isinstance(node, ast.IfExp):
             return [node.body, node.orelse]

@@ -18,7 +18,8 @@ def live_functions(program: Program, start: Iterable[ast.AST]) -> list[Function]
     A class brings all its methods. A decorator may put a definition into a registry, and a module
     that is used as a value may give up any of its names.
     """
-    nodes = list(start)
+    loaded = map(program.add, filter(None, map(program.project.try_module, program.loaded)))
+    nodes = [*start, *(node for module in loaded for node in _definitions(program, module))]
     paths = closure((program.module(node).path for node in nodes), program.project.imported_by)
     modules = [program.add(m) for m in map(program.project.try_module, paths) if m]
     reached = closure([*nodes, *(m.tree for m in modules)], lambda node: _mentioned(program, node))

@@ -28,10 +28,14 @@ class Program:
     A file is parsed when a name leads to it, or when a search asks for a word that it holds.
     """
 
-    def __init__(self, project: Project, seeds: Iterable[Path]) -> None:
+    def __init__(
+        self, project: Project, seeds: Iterable[Path], loaded: Sequence[Path] = ()
+    ) -> None:
         self.project = project
         self.seeds = list(seeds)
         self.whole = self
+        #: Files that no import statement leads to, and of which any part may run.
+        self.loaded = loaded
         self._results: dict[object, object] = {}
         self._owners: dict[ast.AST, Module] = {}
         self._readers = cache(self._index_readers)
@@ -53,7 +57,7 @@ class Program:
     @cached_property
     def paths(self) -> list[Path]:
         above = closure(self.seeds, self.project.importers_of)
-        return sorted(closure(above, self.project.imported_by))
+        return sorted(closure([*above, *self.loaded], self.project.imported_by))
 
     @cached_property
     def nearby(self) -> Program:

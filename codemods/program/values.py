@@ -44,6 +44,8 @@ class Flow:
         self.doubtful: set[ast.expr] = set()
         #: The expressions that may be a list, tuple or dict with the object directly in it.
         self.containers: set[ast.expr] = set()
+        #: The holders and the containers together, in the order found.
+        self.reached: list[ast.expr] = []
         #: Expressions that take the object, or a container of it, out of sight.
         self.exits: list[ast.expr] = []
         self._seen: dict[_Step, bool] = {}
@@ -58,6 +60,9 @@ class Flow:
                 continue
             self._seen[node, keys] = doubtful
             if isinstance(node, ast.expr) and not is_store(node):
+                is_new = node not in self.holders and node not in self.containers
+                if is_new and (not keys or (len(keys) == 1 and not doubtful)):
+                    self.reached.append(node)
                 if not keys:
                     self.holders[node] = None
                     (self.doubtful.add if doubtful else self.doubtful.discard)(node)
@@ -68,13 +73,6 @@ class Flow:
                 steps = self._stored(node, keys)
             self._guessing = False
             pending += [(new, new_keys, doubtful or self._guessing) for new, new_keys in steps]
-
-    def add_place(self, place: ast.Attribute | ast.Subscript) -> None:
-        """Start from an attribute or item that holds the object, whoever put it there."""
-        steps = self._put(place, ())
-        self._guessing = False
-        for node, keys, doubtful in [(node, keys, self._guessing) for node, keys in steps]:
-            self.add(node, keys, doubtful)
 
     def _stored(self, target: ast.AST, keys: Keys) -> Iterator[_Step]:
         if isinstance(target, ast.Name | ast.arg):

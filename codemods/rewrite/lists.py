@@ -39,8 +39,12 @@ def edit_keyword(call: cst.Call, old: str | None, new: str | None) -> cst.Call:
 
 def add_parameter(function: cst.FunctionDef, code: str) -> cst.FunctionDef:
     parsed = cst.ensure_type(cst.parse_statement(f"def f({code}): pass"), cst.FunctionDef)
-    new, old = parsed.params.params[0], function.params
+    [new], old = parsed.params.params or parsed.params.kwonly_params, function.params
     after_star = isinstance(old.star_arg, cst.Param | cst.ParamStar)
+    if parsed.params.kwonly_params and not after_star:
+        return function.with_changes(
+            params=old.with_changes(star_arg=cst.ParamStar(), kwonly_params=[new])
+        )
     field = "kwonly_params" if after_star else "params"
     if old.star_kwarg or not getattr(old, field):
         items = [*getattr(old, field), new]

@@ -51,12 +51,12 @@ from codemods.findings import FALLBACK, Finding, Fix, Options
 from codemods.migration.imports import catalogue
 from codemods.migration.imports.tied import tied_imports
 from codemods.migration.imports.uses import parts_of_shim
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.parts import layers
 from codemods.migration.parts.plan import Plan, carry_out, plan, why_unchanged
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.program import Program
-from codemods.training.obstacle import Obstacle
 
 CODE = "APEX004"
 TRIGGERS = ("apex", "amp_shim", *catalogue.EXTENSIONS)

@@ -23,6 +23,10 @@ LOWERED_BY_AUTOCAST = frozenset(
 PROMOTED = frozenset("bilinear cross dot grid_sample tensordot".split())
 #: apex cast their last two operands to the type of the first. Autocast leaves in-place ops alone.
 PRODUCTS_IN_PLACE = frozenset("addbmm_ addmm_ addmv_ addr_ baddbmm_".split())
+#: For each operation that writes in place, how many of its last operands need the target's dtype.
+WRITES = dict.fromkeys(sorted(PRODUCTS_IN_PLACE), 2) | dict.fromkeys(
+    "index_add_ index_copy_ masked_scatter_ scatter_ scatter_add_".split(), 1
+)
 #: These run a module that they are given.
 MODULE_RUNNERS = frozenset("checkpoint checkpoint_sequential data_parallel functional_call".split())
 #: CUDA autocast refuses these. apex allowed them in float32.
@@ -41,6 +45,8 @@ FLOAT_ON_CUDA = frozenset(
     layer_norm log log10 log2 log_softmax norm normalize pow prod reciprocal renorm rsqrt sinh
     softmax softmin softplus sum tan""".split()
 )
+#: Outside autocast these fail, or lose range, on a float16 operand.
+CAST_BY_AUTOCAST = LOWERED | PROMOTED | LOSSES | FLOAT_ON_CUDA
 #: apex ran these in float32, and no autocast does.
 FLOAT_UNDER_APEX = frozenset({"std", "var"})
 #: Their operands must be floating-point tensors.

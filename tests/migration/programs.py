@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 HEADER = """\
 import functools
+import importlib
 import math
+import operator
 import sys
 import typing
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from apex import amp
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
@@ -74,6 +77,31 @@ def perturb(module, sign):
     weight = module[0].weight
     weight.data.add_(sign * 0.0625 * weight.grad.nan_to_num().sign())
 """,
+    "spread": """
+def spread(out, y, factor=8000):
+    return ((out - y).abs() + 1).mul(factor).sum() / (32 * factor)
+""",
+    "spread_of": """
+def spread_of(factor):
+    return lambda out, y: spread(out, y, factor)
+""",
+    "Spread": """
+class Spread:
+    def __call__(self, out, y):
+        return spread(out, y)
+
+    def __getitem__(self, pair):
+        return spread(*pair)
+""",
+    "Lazy": """
+class Lazy:
+    def __init__(self, module, x):
+        self.module, self.x = module, x
+
+    @property
+    def out(self):
+        return self.module(self.x)
+""",
     "run_backward": """
 def run_backward(is_scaled, loss, optimizer):
     if is_scaled:
@@ -96,6 +124,50 @@ LOSSES = [
     "wide = 300 * y\nloss = F.mse_loss(net(x), y) * torch.einsum('bi,bi->', wide, wide) / 4e5",
     "kept = net(x)\nloss = F.mse_loss(kept, y)",
 ]
+#: The ways to a model's output, and to a loss whose sum overflows outside autocast.
+MODEL_ROUTES = [
+    "out = net(x)",
+    "out = net.forward(x)",
+    "out = getattr(net, 'forward')(x)",
+    "run = net\nout = run(x)",
+    "out = {'a': net}['a'](x)",
+    "out = functools.partial(net, x)()",
+    "out = (lambda module: module(x))(net)",
+    "[out] = map(net, [x])",
+    "out = torch.cat([net(half) for half in x.chunk(2)])",
+    "out = functools.reduce(lambda value, layer: layer(value), net, x)",
+    "out = x\nfor layer in net:\n    out = layer(out)",
+    "out = operator.methodcaller('forward', x)(net)",
+    "out = torch.func.functional_call(net, {}, x)",
+    "out = torch.utils.checkpoint.checkpoint(net, x, use_reentrant=False)",
+    "out = Lazy(net, x).out",
+    "out = toolbox.apply(net, x)",
+]
+LOSS_ROUTES = [
+    "loss = spread(out, y)",
+    "score = spread\nloss = score(out, y)",
+    "loss = functools.partial(spread, factor=9000)(out, y)",
+    "loss = {'a': spread}['a'](out, y)",
+    "loss = spread_of(9000)(out, y)",
+    "loss = Spread()(out, y)",
+    "loss = Spread()[out, y]",
+    "loss = spread(*[out, y])",
+    "loss = spread(**dict(out=out, y=y))",
+    "loss = sum(map(spread, [out], [y]))",
+    "loss = sum(f(out, y) for f in [spread])",
+    "loss = toolbox.apply(spread, out, y)",
+    "loss = eval('spread')(out, y)",
+    "loss = importlib.import_module('los' + 'ses').gram(out, y)",
+]
+#: Only a computed import leads here. apex left this product in float32.
+LOSSES_FILE = """\
+import torch
+
+
+def gram(out, y):
+    wide = 300 * (out - y)
+    return torch.einsum("bi,bi->", wide, wide) / 1.5e6
+"""
 READS = [
     *[""] * 4,
     "clip_grad_norm_(amp.master_params(opt), 0.1)",
@@ -168,11 +240,13 @@ class Program(NamedTuple):
 
 def program(seed):
     rng = random.Random(seed)
-    level = rng.choice(["'O1'"] * 5 + ["'O2'", "sys.argv[1]", "sys.argv[1]"])
+    level = rng.choice(["'O1'"] * 3 + ["sys.argv[1]"])
     switch = rng.choice(["", "if", "if", "enabled"])
-    second = rng.choice([""] * 5 + ["joint", "own", "own id"])
-    options = rng.choice(OPTIONS)
-    body = _iteration(rng, switch, second)
+    # Half of the loops keep near GradScaler's usual order, where a wrong plain form would show.
+    is_usual = rng.random() < 0.5
+    second = rng.choice([""] * (15 if is_usual else 4) + ["joint", "own", "own id"])
+    options = rng.choice(OPTIONS[:-2] if is_usual else OPTIONS)
+    body = _iteration(rng, switch, second, is_usual)
     setup = _setup(rng, f"opt_level={level}{options}", switch, second, body)
     # apex let an overflow reach the weights: under a static scale, in a plain backward pass, and
     # in gradients that are not cleared.
@@ -186,30 +260,32 @@ def program(seed):
     ending = rng.choice(["", "validate(net)\n"])
     ending += f"toy.report({'net, head' if second else 'net'}, log=LOG)"
     files = layout(setup, body, ending, data)
-    levels = [["O0"], ["O1"], ["O2"]] if "argv" in level else [[]]
+    levels = [["O0"], ["O1"]] if "argv" in level else [[]]
     runs = [*levels, *([[*levels[-1], "--off"]] if switch else [])]
     runs += [[*levels[-1], "--test"]] if "--test" in files["train.py"] else []
-    return Program({name: _with_header(name, text, files) for name, text in files.items()}, runs)
+    files = {name: _with_header(name, text, files) for name, text in files.items()}
+    return Program(files | ({"losses.py": LOSSES_FILE} if "gram" in body else {}), runs)
 
 
-def _backward(rng, switch, optimizers, loss_id=""):
+def _backward(rng, switch, optimizers, loss_id="", is_inline=False):
     scaled = f"with amp.scale_loss(loss, {optimizers}{loss_id}) as scaled:\n    scaled.backward()"
     if switch != "if":
         return scaled
     forms = [f"if on:\n{_indent(scaled)}\nelse:\n    loss.backward()"] * 3
-    if optimizers == "opt":
+    if optimizers == "opt" and not is_inline:
         forms += [forms[0].replace(", opt", ", typing.cast(torch.optim.SGD, opt)")]
         forms += ["run_backward(on, loss, opt)", "backward(loss, opt)"]
         forms += [forms[0].replace("if on", "if api is not None").replace("amp.", "api.")]
     return rng.choice(forms)
 
 
-def _iteration(rng, switch, second):
-    # Half of the loops keep to GradScaler's usual order, where a wrong proof would show.
-    is_usual = rng.random() < 0.5
+def _iteration(rng, switch, second, is_usual):
     loss, read = rng.choice(LOSSES), rng.choice(READS[:-1] if is_usual else READS)
-    clear = rng.choice(CLEARS[:-1] if is_usual else CLEARS)
-    backward = _backward(rng, switch, "[opt, head_opt]" if second == "joint" else "opt")
+    if rng.random() < 0.5:
+        loss = f"{rng.choice(MODEL_ROUTES)}\n{rng.choice(LOSS_ROUTES)}"
+    clear = rng.choice(CLEARS[:-2] if is_usual else CLEARS)
+    optimizers = "[opt, head_opt]" if second == "joint" else "opt"
+    backward = _backward(rng, switch, optimizers, is_inline=is_usual)
     update = [read, "opt.step()"]
     if second == "joint":
         loss += "\nloss = loss + F.mse_loss(head(y), -y)"
@@ -346,6 +422,7 @@ def _with_header(name, text, files):
     if name == "train.py" and "engine.py" in files:
         return f"from engine import *\n\n{text}"
     whole = "".join(files.values())
+    whole += " spread" * bool(re.search("[Ss]pread", whole))
     helpers = [code for helper, code in HELPERS.items() if _mentions(whole, helper)]
     return "\n".join([HEADER, *helpers, "", text])
 

@@ -83,7 +83,7 @@ def files(setup="", forward="loss = F.mse_loss(net(x), y)", update=STEP):
 def assert_added(root, before, dtype, tolerance):
     fixed = training.migrate(root, before, add_amp=True, dtype=dtype)
     assert not fixed.remaining
-    assert ("GradScaler" in fixed.files["train.py"]) == (dtype == "float16")
+    assert ("GradScaler" in "".join(fixed.files.values())) == (dtype == "float16")
     assert training.migrate(root, fixed.files, add_amp=True, dtype=dtype).files == fixed.files
     report, expected = training.run(root, fixed.files), training.run(root, before)
     assert set(report["dtypes"].values()) == {f"torch.{dtype}"}
@@ -95,13 +95,11 @@ def assert_added(root, before, dtype, tolerance):
         assert report["weights"][name] == pytest.approx(values, abs=tolerance)
 
 
-@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("name", ADDED)
 def test_float16_trains_as_float32(tmp_path, name):
     assert_added(tmp_path, files(**ADDED[name]), "float16", 2e-3)
 
 
-@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("name", ["plain", "clip", "numpy", *NEED_BFLOAT16])
 def test_bfloat16_trains_as_float32(tmp_path, name):
     assert_added(tmp_path, files(**(ADDED | NEED_BFLOAT16)[name]), "bfloat16", 1e-2)
@@ -131,7 +129,7 @@ def test_gradients_that_would_stay_scaled_stop_it(tmp_path, name):
     ],
 )
 def test_what_a_gpu_would_run_in_float16_stops_bfloat16(tmp_path, setup):
-    before, options = files(setup), {"add_amp": True, "device_type": "cuda"}
+    before, options = files(setup), {"add_amp": True}
     fixed = training.migrate(tmp_path, before, dtype="bfloat16", **options)
     assert fixed.files == before
     training.assert_notes(fixed, {"ADD001": "in float16 with no loss scale"})
@@ -149,7 +147,7 @@ def test_what_a_gpu_would_run_in_float16_stops_bfloat16(tmp_path, setup):
 )
 def test_what_keeps_bfloat16_on_a_gpu_is_given_it(tmp_path, setup):
     before = files(setup)
-    fixed = training.migrate(tmp_path, before, add_amp=True, dtype="bfloat16", device_type="cuda")
+    fixed = training.migrate(tmp_path, before, add_amp=True, dtype="bfloat16")
     assert "torch.bfloat16" in fixed.files["train.py"]
 
 

@@ -96,7 +96,6 @@ USES = {
     "level": ('"O1"', '"O0"', "{}", "pass"),
     "flag": ("False", "True", '"O1"', "if {}: [p.grad.sign_() for p in net.parameters()]"),
     "hook": ("None", "clip", '"O1"', "if {0} is not None: {0}()"),
-    "hook at O2": ("None", "clip", '"O2"', "if {0} is not None: {0}()"),
 }
 
 EVENTS = "events = toolbox.Events()\n"
@@ -167,9 +166,12 @@ def test_default_that_is_replaced(write, use, tmp_path):
     assert_migrates_alike(tmp_path, files)
 
 
-@pytest.mark.parametrize(("level", "outcome"), [("O1", "native"), ("O2", "shim")])
+@pytest.mark.parametrize("accumulates", [False, True])
 @pytest.mark.parametrize("callback", CALLBACKS)
-def test_clip_in_a_callback(callback, level, outcome, tmp_path):
+def test_clip_in_a_callback(callback, accumulates, tmp_path):
     before, between = CALLBACKS[callback]
-    script = SCRIPT.format(before=before + FIT, level=repr(level), between=between, after="fit()")
-    assert assert_migrates_alike(tmp_path, {"train.py": script}) == outcome
+    script = SCRIPT.format(before=before + FIT, level='"O1"', between=between, after="fit()")
+    if accumulates:
+        script = script.replace("        opt.zero_grad()\n", "")
+        script = script.replace("opt.step()", "if y[0, 0] > 0: opt.step(); opt.zero_grad()")
+    assert assert_migrates_alike(tmp_path, {"train.py": script}) == "native"

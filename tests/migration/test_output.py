@@ -45,13 +45,15 @@ import torch
 def train(args, model, loader):
     optimizer = torch.optim.AdamW(model.parameters())
     # Before DataParallel.
+    if args.fp16:
+        assert args.level in ("O0", "O1"), "torch.amp runs at O1, or at O0 for float32"
     scaler = torch.amp.GradScaler("cuda", enabled=bool(args.fp16) and args.level != "O0")
 
     for step, batch in enumerate(loader):
         batch = batch.to(args.device)
-        with torch.autocast("cuda", dtype=torch.float16, enabled=scaler.is_enabled()):
+        with torch.autocast("cuda", enabled=scaler.is_enabled()):
             loss = model(batch)  # the model returns its loss
-        loss = loss / args.window
+            loss = loss / args.window
 
         scaler.scale(loss).backward()
         if (step + 1) % args.window == 0:
@@ -61,7 +63,7 @@ def train(args, model, loader):
             scaler.update()
             model.zero_grad()
     with torch.no_grad():
-        with torch.autocast("cuda", dtype=torch.float16, enabled=scaler.is_enabled()):
+        with torch.autocast("cuda", enabled=scaler.is_enabled()):
             return model(args.held_out)
 """
 TWO_FILES = {
@@ -88,21 +90,21 @@ def epoch(model, optimizer, data):
 
 
 def migrated(tmp_path, code, **options):
-    fixed = training.migrate(tmp_path, {"train.py": code}, **options)
+    fixed = training.migrate(tmp_path, {"train.py": code}, **{"opt_level": "O1", **options})
     return fixed.files["train.py"], fixed
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["LF", "CRLF"])
 def test_a_typical_script(tmp_path, newline):
-    code, _ = migrated(tmp_path, BEFORE.replace("\n", newline), device_type="cuda")
+    code, _ = migrated(tmp_path, BEFORE.replace("\n", newline))
     assert code == AFTER.replace("\n", newline)
 
 
 def test_a_change_in_behaviour_is_reported_at_its_line(tmp_path):
     code, fixed = migrated(tmp_path, BEFORE.replace("args.level", "args.level, loss_scale=128"))
     assert "init_scale=128.0, growth_interval=2**31 - 1" in code
-    assert [note.code for note in fixed.notes] == ["APEX003", "APEX003"]
-    training.assert_notes(fixed, {"APEX003": "(?s)O2 and O3 now keep.*static loss scale"})
+    assert [note.code for note in fixed.notes] == ["APEX003"]
+    training.assert_notes(fixed, {"APEX003": "static loss scale"})
 
 
 def test_a_plain_loop_at_o1_gets_no_note(tmp_path):
@@ -110,24 +112,44 @@ def test_a_plain_loop_at_o1_gets_no_note(tmp_path):
 
 
 def test_an_old_torch_gets_the_old_spelling(tmp_path):
-    code, _ = migrated(tmp_path, BEFORE, device_type="cuda", target_torch=(1, 13))
+    code, _ = migrated(tmp_path, BEFORE, target_torch=(1, 13))
     assert "scaler = torch.cuda.amp.GradScaler(enabled=bool(args.fp16)" in code
     assert "with torch.cuda.amp.autocast(enabled=scaler.is_enabled()):" in code
 
 
 def test_an_old_torch_is_warned_that_the_shim_needs_a_newer_one(tmp_path):
     static = BEFORE.replace("opt_level=args.level", "opt_level='O3'")
-    _, result = migrated(tmp_path, static, device_type="cuda", target_torch=(1, 13))
+    _, result = migrated(tmp_path, static, opt_level=None, target_torch=(1, 13))
     assert "needs torch 2.4" in training.messages(result, "APEX003")
 
 
-def test_the_reason_for_the_shim_names_its_line_and_a_remedy(tmp_path):
-    code, fixed = migrated(
-        tmp_path, BEFORE.replace("amp.master_params(optimizer)", "model.parameters()")
+def test_every_obstacle_is_named_at_its_line_and_again_on_a_later_run(tmp_path):
+    code = BEFORE.replace("args.level", '"O2"').replace(
+        "scaled_loss.backward()", "scaled_loss.backward()\n                optimizer.synchronize()"
     )
-    [reason] = [note for note in fixed.notes if note.code == "APEX002"]
-    assert "clip_grad_norm_" in code.splitlines()[reason.line - 1]
-    assert "to go native, use `amp.master_params(optimizer)`" in reason.message
+    code += "    print(optimizer._amp_stash)\n"
+    for _ in range(2):
+        code, fixed = migrated(tmp_path, code, opt_level=None)
+        reasons = [note for note in fixed.notes if note.code == "APEX002"]
+        lines = [code.splitlines()[reason.line - 1] for reason in reasons]
+        for word, line, reason in zip(
+            ("O2", "synchronize", "_amp_stash"), lines, reasons, strict=True
+        ):
+            assert word in line
+            assert "to go native, " in reason.message
+
+
+def test_a_file_on_the_shim_names_the_others_that_must_go_native_with_it(tmp_path):
+    shimmed = training.migrate(tmp_path, TWO_FILES, to="shim").files
+    fixed = training.migrate(tmp_path, shimmed, targets=["main.py"])
+    assert "together with loop.py" in training.messages(fixed, "APEX002")
+
+
+def test_code_for_the_cpu_says_that_it_casts_nothing_on_a_gpu(tmp_path):
+    code, fixed = migrated(tmp_path, BEFORE.replace("args.device", '"cuda"'), device_type="cpu")
+    assert 'torch.autocast("cpu", dtype=torch.float16' in code
+    assert "trains in float32 on a GPU" in training.messages(fixed, "APEX003")
+    assert migrated(tmp_path, BEFORE, device_type="cpu")[1].notes == []
 
 
 @pytest.mark.parametrize("to", ["native", "shim"])

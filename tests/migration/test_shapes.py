@@ -12,16 +12,13 @@ CASES = harness.load(*(FOLDER / f"{name}.toml" for name in ("shapes", "precision
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_shape(case, device, tmp_path):
-    case = training.on_device(case, device)
+def test_shape(case, tmp_path):
     reference = training.migrate(tmp_path, case.before, to="shim")
     fixed = training.migrate(tmp_path, case.before)
 
-    is_native = "APEX002" not in case.notes
-    reasons = training.messages(fixed, "APEX002")
-    assert training.outcome(fixed.files) == ("native" if is_native else "shim"), reasons
+    assert training.form(fixed.files) == case.extra["form"], fixed.notes
     training.assert_notes(fixed, case.notes)
-    assert not (is_native and fixed.remaining)
+    assert case.extra["form"] == "shim" or not fixed.remaining
     lines = {line.strip() for text in fixed.files.values() for line in text.splitlines()}
     assert lines.issuperset(case.lines or ())
     assert training.migrate(tmp_path, fixed.files).files == fixed.files

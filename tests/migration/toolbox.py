@@ -33,6 +33,10 @@ class Events:
         """For subclasses."""
 
 
+def apply(function, *arguments):
+    return function(*arguments)
+
+
 def run_out_of_memory(module, at_call):
     """Make one call of a module fail as a full GPU does."""
     count = [0]

@@ -2,33 +2,25 @@
 
 import ast
 import json
+import importlib
 import math
+import os
+import pickle
 import re
-from dataclasses import replace
+import traceback
 
 import torch
 
 import amp_shim
+from amp_shim import cpu
 from tests import harness
 from tests.migration import toolbox, toy
 
-#: Absolute and relative. They leave room for another loss scale, and for O2 becoming autocast.
+#: Absolute and relative. They leave room for another loss scale.
 TOLERANCES = {"dtypes": (0, 0), "weights": (2e-3, 0), "logged": (1e-3, 1e-2)}
 
 
-def migrate(root, files, **options):
-    """For the device that new tensors are made on."""
-    return harness.fix(root, files, **{"device_type": torch.empty(0).device.type, **options})
-
-
-def on_device(case, device):
-    """The case with ``device`` wherever it names the CPU."""
-
-    def moved(text):
-        return text.replace('"cpu"', f'"{device}"')
-
-    files = {name: moved(text) for name, text in case.files.items()}
-    return replace(case, files=files, lines=case.lines and list(map(moved, case.lines)))
+migrate = harness.fix
 
 
 def messages(fixed, code):
@@ -57,13 +49,48 @@ def outcome(files):
     return "native"
 
 
+def form(files):
+    """Like `outcome`, with "plain" or "general" in place of "native"."""
+    is_general = any("class MixedPrecision" in text for text in files.values())
+    return outcome(files).replace("native", "general" if is_general else "plain")
+
+
 def run(root, files, argv=()):
-    """The report that the script prints last."""
-    try:
+    """The report that the script prints last: on the GPU, or else with CUDA's casts on the CPU."""
+
+    def script():
         _, output = harness.run(root, files, argv, modules={"toy": toy, "toolbox": toolbox})
+        return json.loads(output.splitlines()[-1])
+
+    if not torch.cuda.is_available():
+        return _with_cuda_on_the_cpu(script)
+    try:
+        with torch.device("cuda"):
+            return script()
     finally:
         amp_shim.reset()
-    return json.loads(output.splitlines()[-1])
+
+
+def _with_cuda_on_the_cpu(function):
+    """That cannot be undone, so it takes a process of its own."""
+    importlib.import_module("torch._dynamo")  # Every optimizer loads it, which takes a second.
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        with open(writer, "wb") as pipe:
+            try:
+                torch.set_num_threads(1)
+                cpu.install()
+                pipe.write(pickle.dumps((function(), None)))
+            except BaseException:
+                pipe.write(pickle.dumps((None, traceback.format_exc())))
+        os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        result, error = pickle.load(pipe)
+    os.waitpid(child, 0)
+    if error:
+        raise RuntimeError(error)
+    return result
 
 
 def assert_trains_alike(actual, expected):

@@ -3,41 +3,46 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from codemods.migration.amp import members
 from codemods.migration.imports.uses import Use
 from codemods.migration.native.spelling import Spelling
+from codemods.migration.obstacle import Obstacle
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import is_constant, last_name
-from codemods.training.obstacle import Obstacle
 
 _CALLED = ("initialize", "scale_loss", "master_params")
 _PRIVATE = ("_amp_stash", "_lazy_init_maybe_master_weights")
 
 
-def calls_by_member(uses: Sequence[Use], spelling: Spelling) -> dict[str, list[ast.Call]]:
-    called: dict[str, list[ast.Call]] = {member: [] for member in _CALLED}
+def calls_of(member: str, uses: Sequence[Use], program: Program) -> list[ast.Call]:
+    found = (program.call_of(use.node) for use in uses if use.member == member)
+    return list(filter(None, found))
+
+
+def unsupported(uses: Sequence[Use], spelling: Spelling) -> Iterator[Obstacle]:
+    program = spelling.patch.program
     for use in uses:
-        call = spelling.patch.program.call_of(use.node)
-        if call and use.member in called:
-            called[use.member].append(call)
-        elif use.member in called:
-            reason = f"`amp.{use.member}` is passed on or stored"
-            raise Obstacle(use.node, reason, "call it directly")
-        elif use.member not in (*members.OF_SCALER, *members.CASTS):
-            raise Obstacle(use.node, f"`amp.{use.member}` has no native form")
-    if not called["initialize"]:
-        raise Obstacle(uses[0].node, "the `initialize` that goes with this is not in the project")
+        if use.member in _CALLED and not program.call_of(use.node):
+            yield Obstacle(
+                use.node, f"`amp.{use.member}` is passed on or stored", "call it directly"
+            )
+        elif use.member not in (*_CALLED, *members.OF_SCALER, *members.CASTS):
+            yield Obstacle(use.node, f"`amp.{use.member}` has no native form", "remove it")
+    if not any(use.member in ("init", "initialize") for use in uses):
+        yield Obstacle(uses[0].node, "the `initialize` that goes with this is not in the project")
     if spelling.is_old and spelling.device != "cuda":
-        raise Obstacle(uses[0].node, "before torch 2.3, GradScaler only works on CUDA")
-    _check_private_names(spelling.patch.program)
-    _check_other_passes(called["scale_loss"], spelling.patch.program)
-    return called
+        yield Obstacle(uses[0].node, "before torch 2.3, GradScaler only works on CUDA")
+    for node in program.named("ApexScaler"):
+        if program.qualified(node) and program.call_of(node):
+            yield Obstacle(node, "this library's class calls apex itself", "use its NativeScaler")
+    yield from _private_names(program)
+    yield from _other_passes(calls_of("scale_loss", uses, program), program)
 
 
-def _check_private_names(program: Program) -> None:
+def _private_names(program: Program) -> Iterator[Obstacle]:
     for name in _PRIVATE:
         for module in program.mentioning(name):
             nodes: list[ast.expr] = [*module.nodes(ast.Attribute), *module.nodes(ast.Constant)]
@@ -45,17 +50,17 @@ def _check_private_names(program: Program) -> None:
                 if last_name(node) == name or (
                     is_constant(node, name) and not _is_idle(node, program)
                 ):
-                    raise Obstacle(node, f"`{name}` is private to apex, and has no native form")
+                    yield Obstacle(node, f"`{name}` is private to apex", "remove its use")
 
 
-def _check_other_passes(known: Sequence[ast.Call], program: Program) -> None:
+def _other_passes(known: Sequence[ast.Call], program: Program) -> Iterator[Obstacle]:
     """amp may also reach a file in a way that we do not follow."""
     calls = program.cached(Calls)
     for node in program.attributes("scale_loss"):
         call, owner = program.call_of(node), node.value
         is_undefined = isinstance(owner, ast.Name) and not program.resolve(owner)
         if call and call not in known and not (is_undefined or calls.targets(call)):
-            raise Obstacle(call, "this may be amp's `scale_loss`", "import amp in this file")
+            yield Obstacle(call, "this may be amp's `scale_loss`", "import amp in this file")
 
 
 def _is_idle(node: ast.expr, program: Program) -> bool:

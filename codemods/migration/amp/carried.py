@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 
 from codemods.migration.imports.uses import Use, member_of_amp
+from codemods.migration.obstacle import Obstacle
 from codemods.program.calls import Calls
 from codemods.program.program import Program
 from codemods.program.syntax import is_load
 from codemods.program.values import Flow
-from codemods.training.obstacle import Obstacle
 
 
 def is_carried(use: Use, program: Program) -> bool:

@@ -1,120 +1,165 @@
-"""Plan the native form of one group, or raise the Obstacle that prevents it."""
+"""Plan the native form of one group, and collect the obstacles that prevent it."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from codemods.edits import Replace
+from codemods.edits import Code, Insert, Replace, Unwrap
 from codemods.findings import Options
-from codemods.migration.amp import carried, levels, members
-from codemods.migration.amp.amp_calls import calls_by_member
+from codemods.migration.amp import carried, members
+from codemods.migration.amp.amp_calls import calls_of, unsupported
+from codemods.migration.amp.arms import Arms
 from codemods.migration.amp.backwards import read_backward
 from codemods.migration.amp.master_params import rewrite_masters
-from codemods.migration.amp.master_weights import check_master_weights
-from codemods.migration.amp.setups import read_setup, remove_setup
+from codemods.migration.amp.setups import only_halves, read_setup, remove_setup, with_level
 from codemods.migration.imports import unimport
 from codemods.migration.imports.uses import AmpFile, Use
-from codemods.migration.native.blocks import Blocks
-from codemods.migration.native.existing_autocast import check_existing_autocast
+from codemods.migration.native import conflicts
+from codemods.migration.native.forms import choose_form, write_blocks
 from codemods.migration.native.operands import Operands
+from codemods.migration.native.plain import Plain
 from codemods.migration.native.regions import Regions
-from codemods.migration.native.scalers import Scaler, make_scalers, run_together
 from codemods.migration.native.spelling import Spelling
+from codemods.migration.obstacle import Obstacle, Obstacles
 from codemods.migration.patch import Patch
-from codemods.program.calls import Calls
+from codemods.program.calls import Code as Callback
 from codemods.program.program import Program
-from codemods.training import special_operations
-from codemods.training.analysis import Training
-from codemods.training.obstacle import Obstacle
+from codemods.program.syntax import arguments, items
+from codemods.training.precision import special_operations
+from codemods.training.precision.analysis import Training
+from codemods.training.precision.casts import is_backward
+from codemods.training.precision.setups import Setup
 
 
-def go_native(files: Sequence[AmpFile], program: Program, options: Options) -> Patch:
+def go_native(
+    files: Sequence[AmpFile], program: Program, options: Options, obstacles: Obstacles
+) -> Patch:
+    """The patch is only of use if there are no obstacles."""
     patch = Patch(program)
     stored = [use.node for file in files for use in file.uses if carried.is_carried(use, program)]
     files = [replace(file, uses=[u for u in file.uses if u.node not in stored]) for file in files]
     patch.add(*(Replace(node, "True") for node in stored))
-    answers = {file: unimport.known_answers(file, program) for file in files}
     uses = [use for file in files for use in file.uses if use.member]
-    uses += (use for node in stored for use in carried.uses_through(node, program))
+    for node in stored:
+        with obstacles.caught():
+            uses += carried.uses_through(node, program)
+    answers: dict[AmpFile, dict[ast.expr, bool]] = {}
+    for file in files:
+        with obstacles.caught():
+            answers[file] = unimport.known_answers(file, program)
     if uses := list(dict.fromkeys(uses)):
         known = dict.fromkeys(stored, True)
         known |= {test: answer for found in answers.values() for test, answer in found.items()}
-        _rewrite(uses, known, Spelling(options, patch))
-    for file in files:
+        _rewrite(uses, known, Spelling(options, patch), obstacles)
+    for file in () if obstacles.found else files:
         unimport.remove_imports(file, answers[file], patch)
     return patch
 
 
-def _rewrite(uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelling) -> None:
-    patch, program = spelling.patch, spelling.patch.program
-    called = calls_by_member(uses, spelling)
-    setups = [read_setup(call, program.cached(Calls)) for call in called["initialize"]]
-    setups = [members.take_initial_scale(setup, uses, patch) for setup in setups]
-    backwards = [read_backward(call, program) for call in called["scale_loss"]]
-    training = Training(program, setups, backwards, answers)
-    check_master_weights(training)
-    for call in () if training.optimizers else training.casts.plain_backward_passes():
-        raise Obstacle(call, "the model trains although amp has no optimizer")
-
-    casts_forward = levels.models_cast_themselves(training, patch)
-    emptied = [
-        program.statement(setup.call)
-        for setup in setups
-        if remove_setup(setup, levels.model_wrappers(setup, casts_forward, spelling), patch)
-    ]
-    regions = Regions(training.casts)
-    if not any("O1" in s.levels or (s.casts_model and not casts_forward) for s in setups):
-        regions.found = []
-    elif not regions.found:
-        raise Obstacle(setups[0].call, "no call of this model was found")
-    operands = Operands(training.casts, regions.code_under_autocast(), spelling)
-    _keep_precision(training, operands, members.registered_half(uses, program), bool(regions.found))
-
-    scalers = make_scalers(training, emptied, spelling)
-    owners = {use: _scaler_for(use, scalers) for use in uses if use.member in members.OF_SCALER}
-    blocks = Blocks(training, regions, operands, emptied, only_at_o1=casts_forward)
-    names = blocks.write_with(scalers)
-    for use, scaler in owners.items():
-        members.rewrite_scaler_use(use, names[scaler][use.node], spelling)
-    for use in uses:
-        if use.member in members.CASTS:
-            members.rewrite_cast(use, spelling)
-    rewrite_masters(called["master_params"], training, spelling)
-    for setup in setups:
-        levels.note_level(setup, patch)
-
-
-def _keep_precision(
-    training: Training, operands: Operands, registered: frozenset[str], has_blocks: bool
+def _rewrite(
+    uses: list[Use], answers: Mapping[ast.expr, bool], spelling: Spelling, obstacles: Obstacles
 ) -> None:
-    casts, setups = training.casts, training.setups
-    if all(setup.levels == {"O0"} for setup in setups):
+    patch, program = spelling.patch, spelling.patch.program
+    obstacles.found += unsupported(uses, spelling)
+    setups = list(_read_setups(uses, spelling, obstacles))
+    passes, backwards, state = calls_of("scale_loss", uses, program), [], {}
+    for call in passes:
+        with obstacles.caught():
+            backwards.append(read_backward(call, program))
+    for use in uses:
+        with obstacles.caught():
+            if use.member in members.OF_SCALER:
+                state[members.state_use(use, program)] = use.member
+            elif use.member in members.CASTS:
+                members.rewrite_cast(use, spelling)
+    if not setups or len(backwards) < len(passes):
+        for node in () if obstacles.found else [*passes, *state][:1]:
+            raise Obstacle(node, "no `initialize` with an optimizer goes with this")
         return
-    nodes, spelling = operands.nodes, operands.spelling
-    special_operations.check_backward_code(casts)
-    check_existing_autocast(casts, set(nodes), spelling.patch)
-    operands.exempt_refused()
+
+    training = Training(program, setups, backwards, answers)
+    casts, refused = training.casts, list(special_operations.refused_calls(training.casts))
+    obstacles.found += _unseen_training(training)
+    obstacles.found += conflicts.find_conflicts(casts, refused)
+    obstacles.found += conflicts.existing_autocast(casts, patch)
+    regions = Regions(casts)
+    if obstacles.found:
+        return
+
+    operands, registered = Operands(casts, spelling), members.registered_half(uses, program)
+    operands.exempt(refused, special_operations.lowered_by_autocast(casts, registered))
     operands.limit_fills()
-    if any("O1" in setup.levels for setup in setups):
-        operands.exempt_unlisted(registered)
-    if any(setup.casts_model for setup in setups):
-        operands.exempt_widened([n for code in casts.forwards for n in casts.calls.body(code)])
-    if has_blocks:
-        operands.widen_for_consumers()
+    operands.widen_for_consumers()
+    _write(training, regions, calls_of("master_params", uses, program), state, spelling)
 
 
-def _scaler_for(use: Use, scalers: Sequence[Scaler]) -> Scaler:
-    """The scaler that a use of amp's state means. That use becomes one of its needs."""
-    if not scalers:
-        raise Obstacle(use.node, f"`amp.{use.member}` has no native form without an optimizer")
-    if any(run_together(a, b) for a in scalers for b in scalers if a is not b):
-        raise Obstacle(use.node, f"one `amp.{use.member}` cannot serve several scalers")
-    for scaler in scalers[:-1]:
-        if scaler.can_reach(use.node):
-            break
+def _write(
+    training: Training,
+    regions: Regions,
+    masters: Sequence[ast.Call],
+    state: Mapping[ast.expr, str],
+    spelling: Spelling,
+) -> None:
+    """``state`` are the uses of the loss scale, each with its member of amp."""
+    patch, program = spelling.patch, training.program
+    checked = {edit.node for edit in patch.edits if isinstance(edit, Insert)}
+    removed = [setup for setup in training.setups if remove_setup(setup, {}, patch)]
+    emptied = {program.statement(setup.call) for setup in removed} - checked
+    arms = Arms(masters, training, is_plain=True)
+    merges = list(arms.merges())
+    merged: dict[ast.AST, bool] = {merge.branch: merge.keeps_body for merge in merges}
+    switches = [(branch, arm) for branch, arm in arms.switches() if branch not in merged]
+    merged.update((branch, arm in branch.body) for branch, arm in switches)
+    form = choose_form(training, regions, spelling, merged, list(state), emptied)
+    if isinstance(form, Plain):
+        for branch, arm in switches:
+            test = f"{form.scaler.at(arm)}.is_enabled()"
+            patch.add(Replace(branch.test, test if arm in branch.body else f"not {test}"))
     else:
-        scaler = scalers[-1]
-    scaler.needs.append(use.node)
-    return scaler
+        merges = list(Arms(masters, training, is_plain=False).merges())
+    write_blocks(regions, form, spelling)
+    blocks = (backward.statement for backward in training.backwards)
+    patch.add(*(Unwrap(block) for block in blocks if isinstance(block, ast.With)))
+    for node, member in state.items():
+        members.rewrite_state_use(node, member, form, patch)
+    rewrite_masters(masters, merges, training, spelling)
+
+
+def _read_setups(uses: list[Use], spelling: Spelling, obstacles: Obstacles) -> Iterator[Setup]:
+    patch = spelling.patch
+    for call in calls_of("initialize", uses, patch.program):
+        with obstacles.caught():
+            setup = members.take_initial_scale(read_setup(call, spelling), uses, patch)
+            if only_halves(setup):
+                template = f"{spelling.helper('to_half', call)}({{0}})"
+                remove_setup(setup, {m: Code(template, (m,)) for m in items(setup.models)}, patch)
+                continue
+            with obstacles.caught():
+                setup = with_level(setup, spelling)
+            yield setup
+
+
+def _unseen_training(training: Training) -> Iterator[Obstacle]:
+    casts, calls = training.casts, training.calls
+    for step in casts.steps:
+        given = (origin for value in arguments(step) for origin in calls.origins.of(value))
+        if any(isinstance(origin, Callback) for origin in given):
+            yield Obstacle(step, "apex ran the closure of a step in float32", "call it before")
+    for node in (node for routine in casts.drivers for node in calls.body(routine)):
+        match node:
+            case ast.Attribute(owner, "step", ast.Load()) if not training.program.call_of(node):
+                if training.effects.is_optimizer(owner):
+                    yield Obstacle(node, "`step` is taken as a value here", "call it directly")
+    if training.backwards:
+        return
+    for setup in (setup for setup in training.setups if setup.optimizers):
+        yield Obstacle(setup.call, "no `scale_loss` of the project goes with this optimizer")
+    if not any(setup.optimizers for setup in training.setups):
+        routines = dict.fromkeys(map(training.program.routine, casts.marks))
+        found = (calls.find(node, is_backward) for r in routines for node in calls.body(r))
+        for node in dict.fromkeys(filter(None, found)):
+            yield Obstacle(
+                node, "this trains with no loss scale", "give `initialize` the optimizer"
+            )

@@ -1,177 +1,166 @@
-"""How the models are cast at O2 and O3.
+"""Whether a setup runs at O1, and the line that refuses any other level.
 
-There apex halved the model, widened its outputs, and ran everything else in float32.
+Native code is O1, or O0 with mixed precision off. O2 and O3 belong to the shim, which has real
+master weights, unless the user has chosen O1 with ``--opt-level``.
 """
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
-from itertools import chain
+from pathlib import Path
 
-from codemods.edits import Code
-from codemods.migration.native.enabled import render, terms_of_setup, unparse
+from codemods.edits import Append, Code, Insert, Replace
+from codemods.migration.home import home_of, launch_files
 from codemods.migration.native.spelling import Spelling
-from codemods.migration.patch import Patch
+from codemods.migration.obstacle import Obstacle
+from codemods.program import binding, writes
 from codemods.program.calls import Calls
-from codemods.program.constants import number
-from codemods.program.program import closure
-from codemods.program.syntax import items
-from codemods.torch_api import libraries, precision
-from codemods.training.analysis import Training
-from codemods.training.half_values import HalfValues
-from codemods.training.loop import LEVELS, Setup
-from codemods.training.models import Callee
-from codemods.training.obstacle import Obstacle
+from codemods.program.conditions import guards
+from codemods.program.constants import declared_options, possible_values
+from codemods.program.program import Program, closure
+from codemods.program.scopes import Function
+from codemods.program.syntax import argument, is_constant, is_store, items, last_name, parts, same
 
-#: On a float16 output these give what they give on its float32 copy, up to one rounding.
-_AS_GOOD_IN_HALF = precision.RESHAPES.union(
-    precision.NEVER_HALF,
-    precision.LOSSES,
-    precision.FLOAT_ON_CUDA,
-    precision.FLOAT_UNDER_APEX,
-    dir(str),
-    "abs append cat cpu extend get items kthvalue max mean min pop relu save sort stack".split(),
-    "add_scalar isnan set_postfix topk values where".split(),
-)
-_SAFE_FACTORS = (1e-3, 100.0)
+NATIVE, CAST_WEIGHTS = ("O0", "O1"), ("O2", "O3")
+_REMEDY = "run amp-migrate with --opt-level O1, which keeps the weights in float32"
+#: A level as a value, and not as a compiler's flag, on a line that speaks of mixed precision.
+_PASSED = r"(?i:{}|amp|apex|fp16|level|precision).*(?<![-\w/.])O[23](?![\w/-])"
 
 
-def models_cast_themselves(training: Training, patch: Patch) -> bool:
-    """Whether the models get ``autocast_forward``, in place of blocks around their calls."""
-    setups = training.setups
-    outside = _needs_float32_outputs(training) if any(s.casts_model for s in setups) else None
-    if outside or any(setup.halves_model for setup in setups):
-        _check_models_are_listed(training)
-    if outside:
-        _check_models_can_cast_themselves(training)
-        patch.note(outside, "at O2 this ran in float32, so at O2 only the model is under autocast")
-    return outside is not None
+def read_level(level: ast.expr | None, call: ast.Call, spelling: Spelling) -> ast.expr | None:
+    """The level if it may be O0, and else None. Makes the edits that keep it to O0 and O1."""
+    if level is None:
+        return None
+    patch, program = spelling.patch, spelling.patch.program
+    written = _spelled_out(level, program)
+    is_open, written = written is None, written or _defaults(level, program)
+    others = [node for node in written if node.value in CAST_WEIGHTS]
+    passed = list(_passed_by_scripts(level, program)) if is_open else []
+    if spelling.options.opt_level is None:
+        for node in others[:1]:
+            raise Obstacle(node, f"at {node.value!s} the weights are float16", _REMEDY)
+        for place in passed[:1]:
+            raise Obstacle(level, f"{place} asks for float16 weights", _REMEDY)
+        if not (written or _is_switch(level, program)):
+            raise Obstacle(level, "this level is only known at run time, and may be O2", _REMEDY)
+    for node in others:
+        patch.note(node, f"{node.value!s} is now O1, as --opt-level asked")
+        if not program.contains(call, node):
+            patch.add(Replace(node, program.module(node).text(node).replace(str(node.value), "O1")))
+            patch.explain(node, "sets the level to O1")
+    if passed:
+        patch.note(level, f"O2 and O3 are now refused; write O1 in {', '.join(passed[:3])}")
+    if is_open:
+        _refuse_others(level, call, spelling)
+    return level if is_open or any(node.value == "O0" for node in written) else None
 
 
-def _needs_float32_outputs(training: Training) -> ast.expr | None:
-    """The code around the models, if any, that would compute something else under autocast."""
-    casts, ops, calls = training.casts, training.ops, training.calls
-
-    def called(node: ast.expr) -> Iterator[ast.expr]:
-        codes = [] if ops.runs_model(node) else calls.may_run(node)
-        return (inner for code in codes for inner in calls.body(code))
-
-    outside = closure((node for s in casts.marks for node in casts.cast_parts(s)), called)
-    outside = [node for node in outside if not training.runs.is_off(node)]
-    for node in outside:
-        is_lowered = ops.may_lower(node) and not ops.runs_model(node)
-        if is_lowered or ops.name(node) in precision.LOWERED_BY_AUTOCAST:
-            return node
-    inside = {node for code in casts.forwards for node in calls.body(code)} - set(outside)
-    outputs = HalfValues(ops, (node for node in outside if ops.runs_model(node)), casts.widened)
-    worse = chain(
-        (use for node, use in outputs.uses() if _is_worse_in_half(node, use, outputs, training)),
-        _worse_in_place(outputs, training),
-        _dtypes_read(outputs, training),
-    )
-    alive = (use for use in worse if casts.is_alive(use) and not training.runs.is_off(use))
-    return next((use for use in alive if use not in inside), None)
+def _spelled_out(level: ast.expr, program: Program) -> list[ast.Constant] | None:
+    """Its values, if no caller, option or other file can bring another."""
+    calls = program.cached(Calls)
+    ends = possible_values(program, level)
+    found = [end for end in ends if isinstance(end, ast.Constant)]
+    ways: list[ast.AST] = closure([level], lambda node: calls.one_back(node) or ())
+    is_closed = not any(isinstance(node, ast.arg | ast.Attribute) for node in ways)
+    return list(dict.fromkeys(found)) if is_closed and len(found) == len(ends) else None
 
 
-def _dtypes_read(half: HalfValues, training: Training) -> Iterator[ast.expr]:
-    """What takes its dtype from an output was float32 too."""
-    return (node for node in training.program.attributes("dtype") if node.value in half)
+def _defaults(level: ast.expr, program: Program) -> list[ast.Constant]:
+    """The levels that the code gives to any of the names by which this one is handed along."""
+
+    def sources(node: ast.expr) -> Iterator[ast.expr]:
+        if isinstance(node, ast.IfExp | ast.BoolOp):
+            yield from node.values if isinstance(node, ast.BoolOp) else (node.body, node.orelse)
+        elif isinstance(node, ast.Call) and last_name(node) in ("field", "get", "getattr"):
+            yield from filter(None, [*node.args[1:], argument(node, "default")])
+        if label := _label(node):
+            yield from program.cached(_given_to, label)
+            ends = program.cached(Calls).sources(node)
+            yield from (end for end in ends if isinstance(end, ast.expr))
+
+    found = (node for node in closure([level], sources) if isinstance(node, ast.Constant))
+    return [node for node in found if node.value in (*NATIVE, *CAST_WEIGHTS)]
 
 
-def _worse_in_place(half: HalfValues, training: Training) -> Iterator[ast.expr]:
-    """The targets of ``output += x`` and of ``total += output``."""
-    program = training.program
-    for node in half.flow.holders:
-        for operand in (node, *program.definitions(node)):
-            if isinstance(update := program.parent(operand), ast.AugAssign):
-                other = update.value if operand is update.target else update.target
-                if _is_worse_arithmetic(update.op, other, operand is update.target, half, training):
-                    yield update.target
+def _label(node: ast.expr) -> str:
+    """``level`` for ``args.level``, ``config["level"]`` and ``config.get("level")``."""
+    match node:
+        case ast.Subscript(slice=ast.Constant(str(key))):
+            return key
+        case ast.Call(ast.Attribute(attr="get"), [ast.Constant(str(key)), *_]):
+            return key
+        case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(key)), *_]):
+            return key
+    return last_name(node) if isinstance(node, ast.Name | ast.Attribute) else ""
 
 
-def _is_worse_arithmetic(
-    op: ast.operator, other: ast.expr, is_left: bool, half: HalfValues, training: Training
-) -> bool:
-    size = number(training.program, other)
-    is_product = other in half and isinstance(op, ast.Mult | ast.Div)
-    # A script that also runs at O1 has met its other operands in float16 already.
-    is_new = not any("O1" in setup.levels for setup in training.setups)
-    if is_new and size is None and not (isinstance(op, ast.Div) and is_left):
-        return True
-    return is_product or bool(size and not _SAFE_FACTORS[0] <= abs(size) <= _SAFE_FACTORS[1])
+def _given_to(program: Program, name: str) -> list[ast.expr]:
+    found = [argument(call, "default") for call in declared_options(program, name)]
+    for module in program.mentioning(name):
+        targets = (*module.named(name), *module.nodes(ast.Subscript))
+        found += (program.assigned(t) for t in targets if is_store(t) and _label(t) == name)
+        found += (keyword.value for keyword in module.nodes(ast.keyword) if keyword.arg == name)
+        for table in module.nodes(ast.Dict):
+            found += (
+                v for k, v in zip(table.keys, table.values, strict=True) if is_constant(k, name)
+            )
+        for parameter in (p for p in module.nodes(ast.arg) if p.arg == name):
+            if isinstance(function := module.scope(parameter).node, Function):
+                found.append(binding.defaults(function).get(parameter))
+    return list(filter(None, found))
 
 
-def _is_worse_in_half(node: ast.expr, use: ast.expr, half: HalfValues, training: Training) -> bool:
-    ops = training.ops
-    if isinstance(use, ast.BinOp):
-        other = use.right if use.left is node else use.left
-        return _is_worse_arithmetic(use.op, other, use.left is node, half, training)
-    if not isinstance(use, ast.Call):
-        return False
-    if name := ops.name(use):
-        is_torch = name in libraries.HARMLESS_METHODS or bool(training.calls.library(use))
-        return is_torch and name not in _AS_GOOD_IN_HALF
-    if ops.models.callee(use) is Callee.WEIGHTLESS:
-        made = training.calls.origins.of(use.func)
-        names = [training.calls.library(origin) for origin in made if isinstance(origin, ast.Call)]
-        return not all("loss" in name.lower() and name not in precision.REFUSED for name in names)
-    return bool(training.calls.library(use)) and ops.effects.is_unknown(use)
+def _is_switch(level: ast.expr, program: Program) -> bool:
+    """Like ``--fp16 O1``, where mixed precision is off by default."""
+    return any(holds and same(test, level) for test, holds in guards(program, level))
 
 
-def _check_models_are_listed(training: Training) -> None:
-    for node in training.models.given:
-        if any(isinstance(o, ast.List | ast.ListComp) for o in training.calls.origins.of(node)):
-            raise Obstacle(node, "at this level each of these models is cast", "write the list out")
+def _passed_by_scripts(level: ast.expr, program: Program) -> Iterator[str]:
+    """The lines of shell scripts and config files that give O2 or O3."""
+    names = (re.escape(name).replace("_", ".") for name in map(_label, parts(level)) if name)
+    pattern = re.compile(_PASSED.format(next(names, "level")))
+    home = home_of(program.module(level).path, program.project)
+    for path, text in program.cached(_launch_texts, home):
+        for number, line in enumerate(text.splitlines(), start=1):
+            if pattern.search(line.partition("#")[0]):
+                yield f"line {number} of {path.relative_to(home).as_posix()}"
 
 
-def _check_models_can_cast_themselves(training: Training) -> None:
-    """``autocast_forward`` only reaches ``forward``, and its class cannot be pickled."""
-    program, casts = training.program, training.casts
-    for node, use in HalfValues(training.ops, casts.half_inputs).uses():
-        if (
-            training.ops.runs_model(use)
-            and training.models.callee(use) is Callee.PART
-            and program.routine(use) not in casts.forwards
-        ):
-            raise Obstacle(node, "at O2 this float16 tensor met float16 weights outside `forward`")
-    for node in training.models.flow.exits:
-        call = program.call_around(node)
-        if call and training.calls.library(call) in ("torch.save", "pickle.dump", "pickle.dumps"):
-            reason = "at O2 the model has to return float32, and could then not be pickled whole"
-            raise Obstacle(node, reason, "save its `state_dict()`")
-    is_always_cast = not any("O1" in setup.levels for setup in training.setups)
-    for statement, reasons in casts.marks.items():
-        for node in reasons if is_always_cast and casts.is_in_iteration(statement) else ():
-            is_forward = training.models.callee(node) is Callee.MODEL
-            if not is_forward and training.ops.runs_model(node):
-                raise Obstacle(
-                    node, "at O2 this part of the model ran in float16 outside `forward`"
+def _launch_texts(program: Program, home: Path) -> list[tuple[Path, str]]:
+    return [(path, text) for path, text in launch_files(home) if "O2" in text or "O3" in text]
+
+
+def _refuse_others(level: ast.expr, call: ast.Call, spelling: Spelling) -> None:
+    patch, program = spelling.patch, spelling.patch.program
+    if option := _only_option(level, program):
+        choices = spelling.quoted('["O0", "O1"]', option)
+        old = argument(option, "choices")
+        if old is None or any(is_constant(node, *CAST_WEIGHTS) for node in parts(old)):
+            patch.add(Replace(old, choices) if old else Append(option, f"choices={choices}"))
+            patch.explain(option, "refuses O2 and O3")
+    else:
+        code = 'assert {0} in ("O0", "O1"), "torch.amp runs at O1, or at O0 for float32"'
+        patch.add(Insert(program.statement(call), Code(spelling.quoted(code, call), (level,))))
+
+
+def _only_option(level: ast.expr, program: Program) -> ast.Call | None:
+    """The ``add_argument`` that the level comes from, if nothing else can set it."""
+    calls = program.cached(Calls)
+    match calls.sources(level):
+        case [ast.Attribute(owner, name)] if not _is_switch(level, program):
+            made = calls.origins.of(owner)
+            is_set = any(map(is_store, program.attributes(name))) or any(
+                not set(made).isdisjoint(calls.origins.of(write.owner))
+                for write in program.cached(writes.by_string)
+            )
+            options = declared_options(program, name)
+            if len(options) == 1 and not is_set and not program.attributes("set_defaults"):
+                old = argument(options[0], "choices")
+                is_listed = old is None or all(
+                    is_constant(n, *NATIVE, *CAST_WEIGHTS) for n in items(old)
                 )
-
-
-def model_wrappers(setup: Setup, casts_forward: bool, spelling: Spelling) -> dict[ast.expr, Code]:
-    """The code that each model of a setup is passed through, if any."""
-    model = "{0}.half()" if setup.halves_model else "{0}"
-    if not (setup.casts_model and casts_forward):
-        return {node: Code(model, (node,)) for node in items(setup.models) if setup.halves_model}
-    quote = spelling.quote(setup.call)
-    terms = terms_of_setup(setup, spelling.patch.program.cached(Calls))
-    tests = [render([term for term in terms if term.kind != "not O0"], quote)]
-    if setup.level and not setup.levels <= {"O2", "O3"}:
-        tests.append(
-            f"({unparse(setup.level, quote)}) in " + spelling.quoted('("O2", "O3")', setup.call)
-        )
-    enabled = " and ".join(filter(None, tests))
-    enabled = enabled and ", enabled=" + unparse(ast.parse(enabled, mode="eval").body, quote)
-    option = enabled.replace("{", "{{").replace("}", "}}")
-    helper = spelling.helper("autocast_forward", setup.call)
-    return {node: Code(f"{helper}({model}{option})", (node,)) for node in items(setup.models)}
-
-
-def note_level(setup: Setup, patch: Patch) -> None:
-    if setup.casts_model and not setup.halves_model:
-        levels = (
-            "O2 and O3 now keep" if setup.levels == LEVELS else f"{max(setup.levels)} now keeps"
-        )
-        patch.note(setup.call, f"{levels} the weights in float32, and autocast does the casting")
+                is_parsed = any(isinstance(o, ast.Call) and "parse_" in last_name(o) for o in made)
+                return options[0] if is_listed and is_parsed else None
+    return None

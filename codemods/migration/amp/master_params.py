@@ -6,20 +6,22 @@ import ast
 from collections.abc import Sequence
 
 from codemods.edits import Code, Insert, Replace, Unwrap
-from codemods.migration.amp.arms import Arms
+from codemods.migration.amp.arms import Merge
 from codemods.migration.native.enabled import unparse
 from codemods.migration.native.spelling import Spelling
 from codemods.program.scopes import Comprehension
 from codemods.program.syntax import arguments, blocks, receiver, same
-from codemods.training.analysis import Training
-from codemods.training.parameters import holds_exactly
+from codemods.training.precision.analysis import Training
+from codemods.training.precision.parameters import holds_exactly
 
 
-def rewrite_masters(calls: Sequence[ast.Call], training: Training, spelling: Spelling) -> None:
+def rewrite_masters(
+    calls: Sequence[ast.Call], merges: Sequence[Merge], training: Training, spelling: Spelling
+) -> None:
     patch = spelling.patch
     optimizers = {call: (arguments(call) or [call])[0] for call in calls}
     spelled: dict[ast.Call, ast.expr] = {}
-    for merge in Arms(optimizers, training).merges():
+    for merge in merges:
         branch = merge.branch
         spelled |= merge.parameters
         if isinstance(branch, ast.If):

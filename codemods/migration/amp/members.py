@@ -6,17 +6,19 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from codemods.edits import Code, Replace
+from codemods.edits import Replace
 from codemods.migration.imports.uses import Use
+from codemods.migration.native.forms import Form
 from codemods.migration.native.spelling import Spelling
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.syntax import arguments, is_constant, is_literal, is_load, last_name
 from codemods.torch_api import precision
-from codemods.training.loop import Setup
-from codemods.training.obstacle import Obstacle
+from codemods.training.precision.setups import Setup
 
 LOSS_SCALERS = "_amp_state.loss_scalers"
+_BOUNDS = {"min_loss_scale", "max_loss_scale"}
 #: These become calls of the scaler.
 OF_SCALER = ("state_dict", "load_state_dict", LOSS_SCALERS)
 CASTS = (
@@ -40,8 +42,8 @@ def take_initial_scale(setup: Setup, uses: list[Use], patch: Patch) -> Setup:
         is_next = owner.lineno > statement.lineno and all(
             isinstance(s, ast.Expr) and last_name(s.value) in ("print", "info") for s in between
         )
-        if value and is_literal(value) and is_next and not (setup.loss_scale or setup.init_scale):
-            setup = replace(setup, init_scale=value)
+        if value and is_literal(value) and is_next and setup.scaling.keys() <= _BOUNDS:
+            setup = replace(setup, scaling={**setup.scaling, "init_scale": value})
             uses.remove(use)
             patch.remove(owner)
     return setup
@@ -60,27 +62,23 @@ def _scale_of(use: Use, program: Program) -> ast.expr | None:
     return None
 
 
-def rewrite_scaler_use(use: Use, scaler: str, spelling: Spelling) -> None:
-    patch = spelling.patch
-    call = patch.program.call_of(use.node)
-    values = arguments(call) if call else []
-    scale = _scale_of(use, patch.program) if use.member == LOSS_SCALERS else None
-    if call and use.member == "state_dict" and not values and _is_only_stored(call, patch.program):
-        patch.add(Replace(call, f"{scaler}.state_dict()"))
-    elif call and use.member == "load_state_dict" and len(values) == 1:
-        name = spelling.helper("load_scaler_state", call)
-        patch.add(Replace(call, Code(f"{name}({scaler}, {{0}})", (values[0],))))
-    elif scale and (isinstance(scale, ast.Call) or is_load(scale)):
-        patch.add(Replace(scale, f"{scaler}.get_scale()"))
+def state_use(use: Use, program: Program) -> ast.expr:
+    """The whole expression that saves, loads or reads the loss scale."""
+    call = program.call_of(use.node)
+    if call and len(arguments(call)) == (use.member == "load_state_dict"):
+        return call
+    scale = _scale_of(use, program) if use.member == LOSS_SCALERS else None
+    if scale and (isinstance(scale, ast.Call) or is_load(scale)):
+        return scale
+    raise Obstacle(use.node, f"this use of `{use.member}` has no native form", "remove it")
+
+
+def rewrite_state_use(node: ast.expr, member: str, form: Form, patch: Patch) -> None:
+    if member == "load_state_dict" and isinstance(node, ast.Call):
+        form.load_state(node, arguments(node)[0])
     else:
-        raise Obstacle(use.node, f"this use of `{use.member}` has no native form")
-
-
-def _is_only_stored(state: ast.Call, program: Program) -> bool:
-    """GradScaler's state has other keys, so code that looks into it would fail."""
-    keys = (key for m in program.mentioning("loss_scaler0") for key in m.nodes(ast.Constant))
-    looks = isinstance(program.parent(state), ast.Subscript | ast.Attribute)
-    return not (looks or any(is_constant(key, "loss_scaler0") for key in keys))
+        method = "state_dict" if member == "state_dict" else "get_scale"
+        patch.add(Replace(node, f"{form.scale_holder(node)}.{method}()"))
 
 
 def registered_half(uses: Sequence[Use], program: Program) -> frozenset[str]:
@@ -93,9 +91,7 @@ def rewrite_cast(use: Use, spelling: Spelling) -> None:
     program = patch.program
     call = program.call_of(node)
     if use.member in ("float_function", "half_function"):
-        is_library = call and any(program.qualified(value) for value in call.args)
-        wish = "in_float32" if is_library and use.member == "float_function" else use.member
-        patch.add(Replace(node, spelling.helper(wish, node)))
+        patch.add(Replace(node, spelling.helper(use.member, node)))
     elif call and use.member == "disable_casts":
         patch.add(Replace(call, spelling.autocast_off(call)))
     elif call and isinstance(program.parent(call), ast.Expr) and _is_redundant(use, call, spelling):

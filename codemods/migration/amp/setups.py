@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from codemods.edits import Code, Replace
+from codemods.migration.amp.levels import CAST_WEIGHTS, read_level
+from codemods.migration.native.spelling import Spelling
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.calls import Calls
-from codemods.program.constants import number, possible_values
+from codemods.program.constants import possible_values
 from codemods.program.program import Program
-from codemods.program.syntax import is_constant, is_literal, is_pure, items, parts, same
-from codemods.training.loop import LEVELS, Setup
-from codemods.training.obstacle import Obstacle
+from codemods.program.scopes import Comprehension
+from codemods.program.syntax import is_constant, is_pure, items, parts, same
+from codemods.training.precision.setups import Setup
 
 _PARAMETERS = """models optimizers enabled opt_level cast_model_type patch_torch_functions
 keep_batchnorm_fp32 master_weights loss_scale cast_model_outputs num_losses verbosity
 min_loss_scale max_loss_scale""".split()
-#: The values with which an option asks for nothing that autocast and GradScaler do not do.
-_HARMLESS: dict[str, tuple[object, ...]] = {
-    "cast_model_type": (None,),
-    "patch_torch_functions": (None,),
-    "master_weights": (None,),
-    "cast_model_outputs": (None,),
-}
-#: The levels that set an option to True by themselves.
-_TRUE_AT = {"patch_torch_functions": "O1", "master_weights": "O2"}
+#: The options that say how the weights are cast. With ``--opt-level O1`` they mean nothing.
+_OF_WEIGHTS = ("cast_model_type", "master_weights")
+_OF_SCALE = {"loss_scale": (None, "dynamic"), "min_loss_scale": (None,), "max_loss_scale": ()}
+_CONDITIONAL = ast.IfExp | ast.BoolOp | ast.Lambda | Comprehension
 
 
 def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.expr]:
@@ -36,49 +35,48 @@ def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.
     return named
 
 
-def read_setup(call: ast.Call, calls: Calls) -> Setup:
-    named = named_arguments(call, _PARAMETERS)
-    level = named.get("opt_level")
-    levels = _levels(level, calls)
-    optimizers = None if is_constant(named.get("optimizers"), None) else named.get("optimizers")
-    if "O3" in levels and levels != LEVELS and optimizers:
-        raise Obstacle(call, "O3 trains weights in float16, which autocast does not do")
+def read_setup(call: ast.Call, spelling: Spelling) -> Setup:
+    """All but the level, which ``with_level`` adds."""
+    named, program = named_arguments(call, _PARAMETERS), spelling.patch.program
+    calls = program.cached(Calls)
     if "models" not in named:
         raise Obstacle(call, "`initialize` is given no model")
-    for option, harmless in _HARMLESS.items():
-        harmless += (True,) * (levels == {_TRUE_AT.get(option)})
-        if (value := named.get(option)) and not _is_one_of(value, harmless, calls):
-            raise Obstacle(value, f"torch.amp has no equivalent of this `{option}`")
+    if any(isinstance(outer, _CONDITIONAL) for outer in program.ancestors(call)):
+        raise Obstacle(call, "`initialize` is part of a larger expression", "give it a statement")
+    unknown = {"cast_model_outputs": (None,), "patch_torch_functions": (None, True)}
+    unknown |= dict.fromkeys(() if spelling.options.opt_level else _OF_WEIGHTS, (None,))
     for option, value in named.items():
+        if option in unknown and not _is_one_of(value, unknown[option], calls):
+            remedy = "use --opt-level O1" if option in _OF_WEIGHTS else "remove it"
+            raise Obstacle(value, f"torch.amp has no equivalent of this `{option}`", remedy)
         if option not in ("models", "optimizers") and not is_pure(value):
             raise Obstacle(value, f"`{option}` comes from a call", "put it in a variable")
-    scale = named.get("loss_scale")
-    if scale and (optimizers is None or _is_one_of(scale, (None, "dynamic"), calls)):
-        scale = None
-    bounds = _bound(named.get("min_loss_scale"), calls), _bound(named.get("max_loss_scale"), calls)
-    models, enabled = named["models"], named.get("enabled")
-    halves = levels == {"O3"} and not named.keys() & {"enabled", "keep_batchnorm_fp32"}
-    return Setup(call, models, optimizers, enabled, level, levels, scale, None, bounds, halves)
+    optimizers = None if is_constant(named.get("optimizers"), None) else named.get("optimizers")
+    scaling = {
+        option: named[option]
+        for option, defaults in _OF_SCALE.items()
+        if optimizers and option in named and not _is_one_of(named[option], defaults, calls)
+    }
+    enabled, level, count = map(named.get, ("enabled", "opt_level", "num_losses"))
+    return Setup(call, named["models"], optimizers, enabled, level, scaling, count)
 
 
-def _bound(value: ast.expr | None, calls: Calls) -> float | None:
-    if value is None or _is_one_of(value, [None], calls):
-        return None
-    is_fixed = is_literal(value) or len(set(possible_values(calls.program, value))) == 1
-    if not is_fixed or (size := number(calls.program, value)) is None:
-        raise Obstacle(value, "this bound on the loss scale is only known at run time")
-    return size
+def only_halves(setup: Setup) -> bool:
+    """Whether it only turns the weights of a model that predicts into float16, to save memory."""
+    named = named_arguments(setup.call, _PARAMETERS)
+    is_bare = named.keys() <= {"models", "opt_level", "verbosity"}
+    return is_bare and is_constant(setup.level, "O3")
+
+
+def with_level(setup: Setup, spelling: Spelling) -> Setup:
+    if setup.optimizers is None and is_constant(setup.level, *CAST_WEIGHTS):
+        raise Obstacle(setup.call, "this model predicts with float16 weights", 'write "O1" or "O3"')
+    return replace(setup, level=read_level(setup.level, setup.call, spelling))
 
 
 def _is_one_of(value: ast.expr, allowed: Sequence[object], calls: Calls) -> bool:
     ends = possible_values(calls.program, value)
     return all(isinstance(end, ast.AST) and is_constant(end, *allowed) for end in ends)
-
-
-def _levels(level: ast.expr | None, calls: Calls) -> frozenset[str]:
-    ends = possible_values(calls.program, level) if level else [ast.Constant("O1")]
-    known = [end.value for end in ends if isinstance(end, ast.Constant) and end.value in LEVELS]
-    return frozenset(map(str, known)) if len(known) == len(ends) else LEVELS
 
 
 def remove_setup(setup: Setup, wrappers: Mapping[ast.expr, Code], patch: Patch) -> bool:

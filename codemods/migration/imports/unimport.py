@@ -8,11 +8,11 @@ from codemods.edits import Insert
 from codemods.migration.imports import catalogue, folding, guards, probes
 from codemods.migration.imports.guards import Guard
 from codemods.migration.imports.uses import AmpFile
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.program import Program
 from codemods.program.scopes import bound_name
 from codemods.program.syntax import is_constant
-from codemods.training.obstacle import Obstacle
 
 
 def known_answers(file: AmpFile, program: Program) -> dict[ast.expr, bool]:

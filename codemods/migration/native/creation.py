@@ -1,4 +1,4 @@
-"""Choose where a scaler or a flag is made, so that it exists on every path, with or without amp."""
+"""Choose where the scaler is made, so that it exists on every path, with or without amp."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from codemods.migration.native.enabled import OFF, Term, terms_of_test
 from codemods.migration.native.wiring import Start, Wiring, check_takes_attributes
+from codemods.migration.obstacle import NotPlain
 from codemods.program.program import Routine, methods
 from codemods.program.scopes import Function, Try
 from codemods.program.syntax import (
@@ -19,7 +20,6 @@ from codemods.program.syntax import (
     last_name,
     position,
 )
-from codemods.training.obstacle import Obstacle
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,12 @@ def _in_place(
 ) -> Iterator[Creation]:
     for start in starts:
         statement = start.statement
+        for loop in wiring.program.loops(statement)[:1]:
+            if not any(wiring.program.contains(loop, user) for user in users):
+                raise NotPlain(statement, "this sets up in a loop, for several optimizers")
         earlier = [user for user in users if position(user) < position(statement)]
         if earlier and wiring.is_captured:
-            raise Obstacle(
-                earlier[0],
-                "this would keep a scaler from before `initialize`",
-                "call `initialize` first",
-            )
+            raise NotPlain(earlier[0], "this would keep a scaler from before the setup")
         is_used = any(wiring.program.contains(statement, user) for user in users)
         is_last = isinstance(statement, ast.Return)
         yield Creation(statement, target, start.terms, after=not (is_used or is_last))

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from codemods.migration.obstacle import NotPlain
 from codemods.program import binding
 from codemods.program.calls import Calls
 from codemods.program.conditions import simplified
 from codemods.program.constants import declared_options
 from codemods.program.scopes import Function
 from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
-from codemods.training.amp_runs import AmpRuns
-from codemods.training.loop import Setup
-from codemods.training.obstacle import Obstacle
+from codemods.training.precision.amp_runs import AmpRuns
+from codemods.training.precision.setups import Setup
 
 _OPTIONS = ("init_scale", "loss_scale")
 
@@ -26,7 +26,7 @@ class Term:
     """One condition of several that must all hold, or one option that goes with them."""
 
     node: ast.expr
-    kind: Literal["true", "false", "not O0", "O1", "init_scale", "loss_scale"] = "true"
+    kind: Literal["true", "false", "not O0", "init_scale", "loss_scale"] = "true"
     #: GradScaler hands its flag back as it got it, and autocast takes nothing but a bool.
     is_bool: bool = True
 
@@ -41,9 +41,7 @@ OFF = (Term(ast.Constant(False)),)
 def terms_of_setup(setup: Setup, calls: Calls) -> Iterator[Term]:
     if setup.enabled is not None:
         yield from terms_of_test(setup.enabled, True, calls, {})
-    if setup.levels == {"O0"}:
-        yield Term(ast.Constant(False))
-    elif setup.level is not None and "O0" in setup.levels:
+    if setup.level is not None:
         yield Term(setup.level, "not O0")
 
 
@@ -88,11 +86,10 @@ def in_caller(term: Term, function: Function, call: ast.Call, runs: AmpRuns) -> 
     """The same condition in the words of one caller."""
     node = _translated(term.node, function, call, runs.calls)
     if node is None:
-        raise Obstacle(
+        raise NotPlain(
             call,
             f"the scaler belongs here, but it depends on `{ast.unparse(term.node)}`, which is "
             f"only known inside `{function.name}`",
-            "call `initialize` in the function that keeps the optimizer",
         )
     settled = {
         id(part): ast.Constant(runs.answers[part]) for part in parts(node) if part in runs.answers
@@ -120,7 +117,7 @@ def _word_for(name: ast.Name, function: Function, call: ast.Call, calls: Calls) 
     program = calls.program
     match program.module(function).index.opened[function].bindings.get(name.id, []):
         case []:
-            return name if _means_the_same(name.id, function, call, calls) else None
+            return name if means_the_same(name.id, function, call, calls) else None
         case [ast.arg() as parameter]:
             value = binding.passed(calls.program, parameter, call)
             is_default = value is not None and not program.contains(call, value)
@@ -131,7 +128,7 @@ def _word_for(name: ast.Name, function: Function, call: ast.Call, calls: Calls) 
     return None
 
 
-def _means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> bool:
+def means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> bool:
     program = calls.program
     bindings = [program.module(node).bindings(name, node) for node in (here, there)]
     meanings = [{program.qualified(binding) or binding for binding in side} for side in bindings]
@@ -142,18 +139,14 @@ def render(terms: Sequence[Term], quote: str) -> str | None:
     """The code of the conditions together, or None if they always hold."""
     conditions = (_expression(term) for term in terms if not term.is_option)
     values = {ast.dump(value): value for value in conditions}
-    for level in (
-        term.node
-        for term in terms
-        if term.kind == "O1" and not isinstance(term.node, ast.Constant | ast.IfExp)
-    ):
-        values.pop(ast.dump(_level_test(level, is_o1=False)), None)  # That follows from it.
     nodes = [value for value in values.values() if not is_constant(value, True)]
     if any(is_constant(node, False) for node in nodes):
         return "False"
     if not nodes:
         return None
-    return unparse(ast.BoolOp(ast.And(), nodes) if len(nodes) > 1 else nodes[0], quote)
+    is_loose = [len(nodes) > 1 and isinstance(node, ast.BoolOp | ast.IfExp) for node in nodes]
+    texts = (unparse(node, quote) for node in nodes)
+    return " and ".join(f"({t})" if loose else t for t, loose in zip(texts, is_loose, strict=True))
 
 
 def unparse(node: ast.expr, quote: str) -> str:
@@ -163,8 +156,8 @@ def unparse(node: ast.expr, quote: str) -> str:
 
 def _expression(term: Term) -> ast.expr:
     node = term.node
-    if term.kind in ("O1", "not O0"):
-        return _level_test(node, is_o1=term.kind == "O1")
+    if term.kind == "not O0":
+        return _is_not_o0(node)
     if isinstance(node, ast.Constant):
         return ast.Constant(bool(node.value) != (term.kind == "false"))
     if term.kind == "false":
@@ -172,16 +165,13 @@ def _expression(term: Term) -> ast.expr:
     return node if term.is_bool else ast.Call(ast.Name("bool", ast.Load()), [node], [])
 
 
-def _level_test(level: ast.expr, is_o1: bool) -> ast.expr:
+def _is_not_o0(level: ast.expr) -> ast.expr:
     match level:
         case ast.Constant(value):
-            return ast.Constant(value == "O1" if is_o1 else value != "O0")
-        case ast.IfExp(test, ast.Constant() as body, ast.Constant() as orelse):
-            first, second = (is_constant(_level_test(arm, is_o1), True) for arm in (body, orelse))
-            if first == second:
-                return ast.Constant(first)
+            return ast.Constant(value != "O0")
+        case ast.IfExp(test, ast.Constant(body), ast.Constant(orelse)):
+            if (body == "O0") == (orelse == "O0"):
+                return ast.Constant(body != "O0")
             is_bool = isinstance(test, ast.Compare)
-            return _expression(Term(test, "true" if first else "false", is_bool))
-    if is_o1:
-        return ast.Compare(level, [ast.Eq()], [ast.Constant("O1")])
+            return _expression(Term(test, "false" if body == "O0" else "true", is_bool))
     return ast.Compare(level, [ast.NotEq()], [ast.Constant("O0")])

@@ -1,4 +1,4 @@
-"""The functions that a rewrite may add to the user's file, as templates.
+"""The functions that a rewrite may add to the user's file, as templates. Each is rare.
 
 ``$name`` is the function's own name, ``$torch`` and ``$functools`` are the libraries' names in that
 file, and ``$to_float32`` is another of these functions.
@@ -19,16 +19,6 @@ def $name(value):
         for key, item in list(value.items()):
             value[key] = $name(item)
     return type(value)(map($name, value)) if type(value) in (list, tuple) else value
-''',
-    "in_float32": '''\
-def $name(function):
-    """Keep a function out of autocast, and give it float32 tensors."""
-
-    def wrapper(*args, **kwargs):
-        with $autocast_off:
-            return function(*$to_float32(args), **$to_float32(kwargs))
-
-    return wrapper
 ''',
     "without_autocast": '''\
 def $name(function):
@@ -71,68 +61,24 @@ def $name(function):
 
     return wrapper
 ''',
-    # A subclass, because DataParallel's replicas would call a replaced `forward` on the original.
-    "autocast_forward": '''\
-def $name(model, enabled=True):
-    """Make a model run under autocast and return float32, so that the loss stays in float32."""
+    "to_half": '''\
+def $name(model):
+    """Keep a model's weights in float16, while its callers go on with float32."""
 
-    def forward(self, *args, **kwargs):
-        with $autocast:
-            return $to_float32(cls.forward(self, *args, **kwargs))
+    def cast(value, dtype):
+        if isinstance(value, dict):
+            value = value.copy()
+            for key, item in list(value.items()):
+                value[key] = cast(item, dtype)
+        elif type(value) in (list, tuple):
+            value = type(value)(cast(item, dtype) for item in value)
+        return value.to(dtype) if $torch.is_tensor(value) and value.is_floating_point() else value
 
-    cls = type(model)
-    if enabled:
-        model.__class__ = type(cls.__name__, (cls,), {"forward": forward})
+    def forward(*args, **kwargs):
+        args, kwargs = cast((args, kwargs), $torch.float16)
+        return cast(inner(*args, **kwargs), $torch.float32)
+
+    inner, model.forward = model.half().forward, forward
     return model
-''',
-    "EagerGradScaler": '''\
-class $name($GradScaler):
-    """Unscales after every backward pass, so that any code may use the gradients before a step."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.overflowed = set()
-
-    def backward(self, loss, *optimizers, **kwargs):
-        if not self.is_enabled():
-            loss.backward(**kwargs)
-            return
-        params = {o: [p for g in o.param_groups for p in g["params"]] for o in optimizers}
-        earlier = {p: p.grad for o in optimizers for p in params[o] if p.grad is not None}
-        for p in earlier:
-            p.grad = None
-        self.scale(loss).backward(**kwargs)
-        reached = [o for o in optimizers if any(p.grad is not None for p in params[o])]
-        for optimizer in reached:
-            self.unscale_(optimizer)
-        if reached:
-            scale = self.get_scale()
-            self.update()
-            if self.get_scale() < scale:
-                self.overflowed.update(optimizers)
-        for p, grad in earlier.items():
-            p.grad = grad if p.grad is None else grad + p.grad
-
-    def step(self, optimizer):
-        """Skip the step if a backward pass has overflowed since the last one."""
-        if optimizer in self.overflowed:
-            self.overflowed.remove(optimizer)
-            return None
-        return optimizer.step()
-''',
-    "scale_options": '''\
-def $name(loss_scale):
-    """GradScaler's options for a loss scale that is a number, "dynamic" or None."""
-    if loss_scale in (None, "dynamic"):
-        return {}
-    return {"init_scale": float(loss_scale), "growth_interval": 2**31 - 1}
-''',
-    "load_scaler_state": '''\
-def $name(scaler, state):
-    """Resume the loss scale from a GradScaler's checkpoint, or from one made with apex."""
-    if "loss_scaler0" in state:
-        old = state["loss_scaler0"]
-        state = {"scale": float(old["loss_scale"]), "_growth_tracker": old["unskipped"]}
-    scaler.load_state_dict({**scaler.state_dict(), **state})
 ''',
 }

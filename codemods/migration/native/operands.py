@@ -5,75 +5,103 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Sequence
 
-from codemods.edits import Code, Replace
+from codemods.edits import Code, Replace, Wrap
 from codemods.migration.native.enabled import unparse
 from codemods.migration.native.spelling import Spelling
-from codemods.program.syntax import is_pure, last_name, receiver
+from codemods.migration.obstacle import Obstacle
+from codemods.program.binding import has_splat
+from codemods.program.syntax import (
+    argument,
+    blocks,
+    expressions,
+    is_literal,
+    is_pure,
+    items,
+    last_name,
+)
 from codemods.torch_api import precision
-from codemods.training import special_operations as special
-from codemods.training.casts import Casts
-from codemods.training.obstacle import Obstacle
+from codemods.training.precision import special_operations as special
+from codemods.training.precision.casts import Casts
 
 
 class Operands:
-    """``nodes`` are all the expressions that will run under autocast."""
-
-    def __init__(self, casts: Casts, nodes: Sequence[ast.expr], spelling: Spelling) -> None:
-        self.casts, self.ops, self.nodes = casts, casts.ops, nodes
+    def __init__(self, casts: Casts, spelling: Spelling) -> None:
+        self.casts, self.ops = casts, casts.ops
         self.spelling, self.patch, self.program = spelling, spelling.patch, casts.program
         self._widened: set[ast.expr] = set()
 
-    def exempt_refused(self) -> None:
-        found = list(special.refused_calls(self.nodes, self.ops))
-        for made in special.unfound_losses(found, self.casts):
-            raise Obstacle(
-                made,
-                "CUDA autocast refuses this loss, and the place that calls it cannot be found",
-                "use BCEWithLogitsLoss",
-            )
-        self._decorate(found, "in_float32")
+    def exempt(self, refused: Iterable[ast.Call], lowered: Iterable[ast.Call] = ()) -> None:
+        """Take calls out of autocast: those that it refuses, and those that it alone lowers."""
+        for call in refused:
+            self._exempt(call, call.args[:2], "autocast refuses binary cross entropy")
+        for call in lowered:
+            operands = [n for value in call.args for n in items(value) if not is_literal(n)]
+            purpose = f"apex did not lower `{last_name(call)}` to float16, and autocast would"
+            is_simple = last_name(call) == "einsum" and not self.program.attributes("half")
+            self._exempt(call, operands if is_simple else [], purpose)
 
-    def exempt_unlisted(self, registered: frozenset[str]) -> None:
-        found = special.lowered_by_autocast(self.nodes, self.ops, registered)
-        self._decorate(found, "without_autocast")
-
-    def exempt_widened(self, nodes: Sequence[ast.expr]) -> None:
-        for node in special.products_of_widened(nodes, self.ops):
-            if isinstance(node, ast.BinOp):
-                helper, torch = self.spelling.helper("in_float32", node), self._torch(node)
-                code = Code(f"{helper}({torch}.matmul)({{0}}, {{1}})", (node.left, node.right))
-                self.patch.add(Replace(node, code))
-            elif isinstance(node, ast.Call):
-                self._decorate([node], "in_float32")
-                if not self.casts.calls.library(node):
-                    self.widen(filter(None, [receiver(node)]))
-
-    def _decorate(self, found: Iterable[ast.Call], wish: str) -> None:
-        for call in found:
-            helper = self.spelling.helper(wish, call)
-            self.patch.add(Replace(call.func, Code(f"{helper}({{0}})", (call.func,))))
+    def _exempt(self, call: ast.Call, operands: Sequence[ast.expr], purpose: str) -> None:
+        """With a block if nothing else in its statement needs autocast, or else with a helper."""
+        patch, statement = self.patch, self.program.statement(call)
+        patch.explain(call, purpose)
+        outer = set(self.program.ancestors(call))
+        others = (node for node in expressions(statement) if node is not call)
+        is_alone = not blocks(statement) and not any(
+            self.ops.may_lower(node)
+            if node in outer
+            else self.casts.calls.find(node, self.ops.is_cast)
+            for node in others
+        )
+        is_deferred = any(isinstance(node, ast.Lambda | ast.GeneratorExp) for node in outer)
+        if is_alone and operands and not (has_splat(call) or is_deferred):
+            patch.add(Wrap(statement, statement, self.spelling.autocast_off(call)))
+            tensors = [node for node in operands if not isinstance(node, ast.JoinedStr)]
+            is_einsum = last_name(call) == "einsum"
+            if not is_einsum or any(node in self.casts.half for node in tensors):
+                self.widen(tensors[is_einsum and call.args[0] in tensors :], are_floats=True)
+        else:
+            helper = self.spelling.helper("without_autocast", call)
+            patch.add(Replace(call.func, Code(f"{helper}({{0}})", (call.func,))))
 
     def widen_for_consumers(self) -> None:
-        self._match_in_place_products()
-        self.widen(special.widened_operands(self.casts, self.nodes, self.spelling.device))
+        self._match_writes()
+        self.widen(special.widened_operands(self.casts))
 
-    def _match_in_place_products(self) -> None:
-        uses = (use for _, use in self.casts.half.uses() if self.casts.is_alive(use))
-        for call in dict.fromkeys(use for use in uses if isinstance(use, ast.Call)):
-            if self.ops.name(call) not in precision.PRODUCTS_IN_PLACE:
-                continue
-            target = self.ops.operands(call)[0]
-            if not isinstance(target, ast.Name):
-                raise Obstacle(call, "this product in place may mix float16 and float32")
-            for node in call.args[-2:]:
-                self.patch.add(Replace(node, Code(f"{{0}}.to({target.id}.dtype)", (node,))))
+    def _match_writes(self) -> None:
+        """Autocast leaves a write in place alone, and torch refuses its operands in two dtypes."""
+        program, casts = self.program, self.casts
+        for name, count in precision.WRITES.items():
+            for call in filter(None, map(program.call_of, program.attributes(name))):
+                sources = [node for node in call.args[-count:] if not is_literal(node)]
+                is_product = name in precision.PRODUCTS_IN_PLACE
+                is_half = casts.is_alive(call) and any(node in casts.half for node in sources)
+                if not (is_half or (is_product and casts.may_be_cast(call))):
+                    continue
+                if not (dtype := self._dtype(self.ops.operands(call)[0])):
+                    if is_product:
+                        reason = "this product in place may mix float16 and float32"
+                        raise Obstacle(call, reason, "put its target in a variable")
+                    continue
+                self.patch.explain(call, f"`{name}` takes only one dtype")
+                self.patch.add(*(Replace(n, Code(f"{{0}}.to({dtype})", (n,))) for n in sources))
 
-    def widen(self, nodes: Iterable[ast.expr]) -> None:
+    def _dtype(self, tensor: ast.expr) -> str | None:
+        """Code for the dtype of a tensor that does not compute it again, as part of a template."""
+        while not is_pure(tensor) and (inner := self._viewed(tensor)):
+            tensor = inner
+        if not is_pure(tensor):
+            return None
+        text = unparse(tensor, self.spelling.quote(tensor)).replace("{", "{{").replace("}", "}}")
+        return f"({text}).dtype" if isinstance(tensor, ast.BinOp) else f"{text}.dtype"
+
+    def widen(self, nodes: Iterable[ast.expr], are_floats: bool = False) -> None:
         for node in nodes:
             if node in self._widened or self.ops.name(node) == "float":
                 continue
             self._widened.add(node)
-            if self._is_float(node):
+            if not are_floats:
+                self.patch.explain(node, "widens a float16 result where it leaves autocast")
+            if are_floats or self._is_float(node):
                 self.patch.add(Replace(node, Code("{0}.float()", (node,))))
             else:
                 is_used_as_one = self.ops.name(self._use(node)) in ("cpu", "numpy")
@@ -87,17 +115,24 @@ class Operands:
         )
 
     def _is_float(self, node: ast.expr) -> bool:
-        use = self._use(node)
         floats = precision.NEED_FLOATS | precision.FLOAT_UNDER_APEX
-        if (
-            isinstance(use, ast.Call)
-            and self.ops.name(use) in floats
-            and self.ops.operands(use)[0] is node
-        ):
+        if any(self._is_first_of(other, floats) for other in self._same_value(node)):
             return True
         while self.ops.name(node) in precision.RESHAPES - {"to"}:
             node = self.ops.operands(node)[0]
         return self.ops.name(node) in floats or special.is_surely_half(node, self.ops)
+
+    def _is_first_of(self, node: ast.expr, names: frozenset[str]) -> bool:
+        use = self._use(node)
+        return use is not None and self.ops.name(use) in names and self.ops.operands(use)[0] is node
+
+    def _same_value(self, node: ast.expr) -> list[ast.expr]:
+        """It, and the other uses of its variable, if that is assigned once."""
+        inner = node
+        while self.ops.name(inner) in precision.RESHAPES - {"to"}:
+            inner = self.ops.operands(inner)[0]
+        stores = self.program.definitions(inner) if isinstance(inner, ast.Name) else []
+        return [node, *(self.program.references(stores[0]) if len(stores) == 1 else ())]
 
     def limit_fills(self) -> None:
         """A mask value that float16 cannot hold becomes the nearest that the tensor can."""
@@ -106,16 +141,9 @@ class Operands:
             if not self.casts.is_alive(value) or value in done:
                 continue
             done.add(value)
-            while not is_pure(tensor) and (inner := self._viewed(tensor)):
-                tensor = inner
-            if is_pure(tensor):
+            self.patch.explain(value, "float16 cannot hold a mask value")
+            if dtype := self._dtype(tensor):
                 function, end = ("max", "min") if size < 0 else ("min", "max")
-                name = (
-                    unparse(tensor, self.spelling.quote(value))
-                    .replace("{", "{{")
-                    .replace("}", "}}")
-                )
-                dtype = f"({name}).dtype" if isinstance(tensor, ast.BinOp) else f"{name}.dtype"
                 limit = f"{self._torch(value)}.finfo({dtype}).{end}"
                 self.patch.add(Replace(value, Code(f"{function}({{0}}, {limit})", (value,))))
             else:
@@ -125,8 +153,11 @@ class Operands:
         """A tensor of the same dtype that this one is taken from."""
         if isinstance(tensor, ast.Subscript):
             return tensor.value
-        is_reshape = self.ops.name(tensor) and last_name(tensor) in precision.RESHAPES - {"to"}
-        return self.ops.operands(tensor)[0] if is_reshape else None
+        name = self.ops.name(tensor)
+        is_like = name.endswith("_like") or name.startswith("new_")
+        is_cast = isinstance(tensor, ast.Call) and argument(tensor, "dtype")
+        is_same = name in precision.RESHAPES - {"to"} or (is_like and not is_cast)
+        return self.ops.operands(tensor)[0] if is_same else None
 
     def _torch(self, at: ast.AST) -> str:
         return self.patch.library("torch", at)

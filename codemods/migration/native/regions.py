@@ -1,4 +1,4 @@
-"""Gather the statements that need autocast into tight ``with`` blocks."""
+"""Gather the statements that need autocast into ``with`` blocks."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from codemods.migration.obstacle import Obstacle
+from codemods.program.scopes import Function
 from codemods.program.syntax import blocks, expressions, flatten, last_name, parts
-from codemods.training.casts import Casts, is_backward
-from codemods.training.effects import NO_GRAD
+from codemods.training.precision.casts import Casts
+from codemods.training.precision.effects import NO_GRAD
 
-#: So many statements that need no autocast may lie between two that do, within one block.
-_MAX_GAP = 5
+#: In a driver, so many statements that need no autocast may lie between two that do, in one block.
+_MAX_GAP = 8
 
 
 @dataclass(frozen=True)
@@ -39,21 +41,18 @@ class Regions:
         routines = dict.fromkeys(map(self.program.routine, self.marks))
         self.found = [region for routine in routines for region in self._cover(routine.body)]
 
-    def marked(self, region: Region) -> list[ast.stmt]:
-        return [statement for statement in flatten(region.statements) if statement in self.marks]
-
-    def code_under_autocast(self) -> list[ast.expr]:
-        return self.casts.code_under_autocast([n for region in self.found for n in region.nodes])
+    def _has_mark(self, statement: ast.stmt) -> bool:
+        return any(inner in self.marks for inner in flatten([statement]))
 
     def _cover(self, block: Sequence[ast.stmt]) -> Iterator[Region]:
         run: list[ast.stmt] = []
         gap: list[ast.stmt] = []
         for statement in block:
-            has_mark = any(inner in self.marks for inner in flatten([statement]))
-            if has_mark and self._is_cast_whole(statement):
+            has_mark, interrupts = self._has_mark(statement), self.casts.interrupts(statement)
+            if has_mark and not interrupts and self._is_cast_whole(statement):
                 run += [*gap, statement]
                 gap = []
-            elif run and not has_mark and self._may_join([*gap, statement]):
+            elif run and not (has_mark or interrupts) and self._may_join([*gap, statement]):
                 gap.append(statement)
             else:
                 yield from self._region(run)
@@ -62,34 +61,38 @@ class Regions:
         yield from self._region(run)
 
     def _region(self, run: Sequence[ast.stmt]) -> Iterator[Region]:
-        inner = [statement for statement in flatten(run) if statement in self.marks]
-        if len(run) == 1 and len(inner) == 1 and run[0] not in self.marks:
-            yield from self._inside(run[0])
+        if (
+            len(run) == 1
+            and run[0] not in self.marks
+            and len(inner := [*self._inside(run[0])]) == 1
+        ):
+            yield from inner
         elif run:
             yield Region(tuple(run))
 
     def _inside(self, statement: ast.stmt) -> Iterator[Region]:
         if statement in self.marks:
-            yield Region((statement,), tuple(self.casts.hoisted(statement)))
+            if (hoisted := self.casts.hoisted(statement)) is None:
+                raise Obstacle(
+                    statement,
+                    "this statement runs a forward pass and also computes or applies gradients, "
+                    "and only the first may be under autocast",
+                    "split it in two",
+                )
+            yield Region((statement,), tuple(hoisted))
         for block in blocks(statement):
             yield from self._cover(block)
 
     def _is_cast_whole(self, statement: ast.stmt) -> bool:
-        inner = list(flatten([statement]))
-        if any(map(self.casts.interruption, inner)):
-            return False
-        idle = [s for s in inner if s not in self.marks and not blocks(s)]
-        is_short = isinstance(statement, ast.If | ast.With) and self._may_join(idle)
-        return statement in self.marks or is_short
+        idle = [s for s in flatten([statement]) if s not in self.marks and not blocks(s)]
+        return statement in self.marks or self._may_join(idle)
 
     def _may_join(self, statements: Sequence[ast.stmt]) -> bool:
-        """Whether these, which need no autocast, are few and do the same under it."""
+        """A function that evaluates gets one block. A driver does much else."""
         inner = list(flatten(statements))
-        tests = self.ops.effects.edits_weights, self.ops.may_lower, is_backward
-        return len(inner) <= _MAX_GAP and not any(
-            self.casts.interruption(s) or any(self.calls.does(s, test) for test in tests)
-            for s in inner
-        )
+        if any(isinstance(statement, Function | ast.ClassDef) for statement in inner):
+            return False
+        return len(inner) <= _MAX_GAP or self.program.routine(inner[0]) not in self.casts.drivers
 
     def needs_cache_off(self, region: Region) -> bool:
         """Autocast keeps its copy of a weight until the block ends.
@@ -105,10 +108,7 @@ class Regions:
             return False
         own = [node for node in nodes if find(node, self.ops.may_lower)]
         is_mixed = len({self.ops.effects.is_without_grad(node) for node in own}) > 1
-        below = self.calls.below(own)
-        return is_mixed or any(
-            self._is_cut_off(node) for code in below for node in self.calls.body(code)
-        )
+        return is_mixed or any(find(node, self._is_cut_off) for node in own)
 
     def _is_cut_off(self, node: ast.expr) -> bool:
         if last_name(node) in (*NO_GRAD, "set_grad_enabled"):

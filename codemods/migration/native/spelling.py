@@ -17,6 +17,7 @@ from codemods.program.module import Module
 class Spelling:
     def __init__(self, options: Options, patch: Patch, dtype: str = "float16") -> None:
         self.device, self.dtype, self.patch = options.device_type, dtype, patch
+        self.options = options
         self.is_old = not options.supports(2, 3)
         self._usual_quote = cache(_usual_quote)
 
@@ -30,7 +31,7 @@ class Spelling:
         return '"""'.join(parts)
 
     def autocast(self, at: ast.AST, *options: str) -> str:
-        is_default = self.is_old and self.dtype == "float16"
+        is_default = self.device == "cuda" and self.dtype == "float16"
         dtype = [] if is_default else [f"dtype={self.patch.library('torch', at)}.{self.dtype}"]
         return self._autocast(at, *dtype, *options)
 
@@ -55,8 +56,6 @@ class Spelling:
             "torch": lambda: self.patch.library("torch", top),
             "functools": lambda: self.patch.library("functools", top),
             "to_float32": lambda: self.helper("to_float32", at),
-            "GradScaler": lambda: self.scaler_class(top),
-            "autocast": lambda: self.autocast(top),
             "autocast_off": lambda: self.autocast_off(top),
             "other_device": lambda: "" if self.device == "cuda" else f'"{self.device}"',
             "dtype": lambda: self.dtype,

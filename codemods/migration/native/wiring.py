@@ -1,4 +1,4 @@
-"""Give a scaler, or a flag, the lifetime of its setup and a way to every place that needs it.
+"""Give the scaler the lifetime of its setup and a way to every place that needs it.
 
 It is a variable beside the setup, an attribute where a class keeps the optimizer, or a variable of
 the caller where the setup sits in a builder. Other functions get a parameter.
@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from codemods.edits import Append, Edit, Insert
+from codemods.edits import Append, Edit
 from codemods.migration.native.enabled import Term, in_caller, terms_of_test
-from codemods.program.binding import partial_behind, passed
+from codemods.migration.obstacle import NotPlain
+from codemods.program.binding import partial_behind
 from codemods.program.conditions import branches
-from codemods.program.program import Program, Routine, methods
+from codemods.program.program import Program, Routine
 from codemods.program.scopes import Function
-from codemods.program.syntax import is_constant, is_pure
-from codemods.training.amp_runs import AmpRuns
-from codemods.training.loop import Setup
-from codemods.training.obstacle import Obstacle
+from codemods.program.syntax import is_pure
+from codemods.training.precision.amp_runs import AmpRuns
+from codemods.training.precision.setups import Setup
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,15 @@ class Variable:
     name: str
     #: The setups that give it a value, each with what the value depends on.
     terms: Mapping[Setup, tuple[Term, ...]]
-    #: The expressions for the object that it goes along with: an optimizer or a model.
-    companions: Collection[ast.expr]
-    #: It stays in a routine that leads to one of these. Without any, the places that need it.
-    anchors: Sequence[ast.AST] = ()
+    #: It stays in a routine that leads to one of these, the backward passes.
+    anchors: Sequence[ast.AST]
+    #: Whether a statement is seen to run, and never after a setup.
+    is_off: Callable[[ast.stmt], bool]
 
 
 class Wiring:
     def __init__(self, variable: Variable, needs: Sequence[ast.AST], runs: AmpRuns) -> None:
-        self.name, self.companions, self.runs = variable.name, variable.companions, runs
+        self.name, self.runs = variable.name, runs
         self.calls, self.program = runs.calls, runs.program
         self.edits: list[Edit] = []
         #: The routines that make the variable. Those in ``on_self`` make it an attribute.
@@ -55,14 +55,14 @@ class Wiring:
         self.users: dict[Routine, list[ast.AST]] = defaultdict(list)
         #: The classes whose methods use the attribute.
         self.classes: list[ast.ClassDef] = []
-        #: Whether an object or a closure keeps the value that it was given.
+        #: Whether a closure keeps the value that it was given.
         self.is_captured = False
-        #: The calls that pass None for the optimizer, and need a disabled scaler with it.
+        #: The calls that no setup comes before, and that pass a disabled scaler.
         self.without: list[ast.Call] = []
+        self._is_off = variable.is_off
         self._given: set[Routine] = set()
-        self._injected: list[ast.ClassDef] = []
         self._needs, self._anchors = needs, variable.anchors
-        self._training = self.above(variable.anchors or needs)
+        self._training = self.above(variable.anchors)
         for setup, terms in variable.terms.items():
             self._settle(Start(self.program.statement(setup.call), terms), [])
         #: The code that means the variable at each place that needs it.
@@ -94,10 +94,6 @@ class Wiring:
             start = self._around(start, arms)
         if start not in self.homes[routine]:
             self.homes[routine].append(start)
-        if not self._anchors and isinstance(routine, Function) and routine not in self.on_self:
-            # A caller that needs a flag as well works out its own.
-            for call in () if routine in through else self._callers_with(self._needs, routine):
-                self._settle(self._lift(start, routine, call), [*through, routine])
 
     def _is_too_deep(self, function: Function) -> bool:
         return function not in self._training or bool(self._callers_with(self._anchors, function))
@@ -117,12 +113,7 @@ class Wiring:
         cls = program.class_of(routine)
         others = (m for node in self._needs for m in self._outward(node) if m is not routine)
         kin = program.family(cls) if cls else []
-        is_kept = any(
-            isinstance(node, ast.Attribute) and program.instance_of(node.value) in kin
-            for node in self.companions
-        )
-        is_shared = any(program.class_of(method) in kin for method in others)
-        return bool(cls) and (is_shared or (is_kept and routine not in self._training))
+        return any(program.class_of(method) in kin for method in others)
 
     def _lift(self, start: Start, function: Function, call: ast.Call) -> Start:
         if self.runs.is_added:
@@ -136,11 +127,10 @@ class Wiring:
             isinstance(branch, ast.IfExp) for branch, _ in branches(self.program, call)
         )
         if not (is_plain and is_sure):
-            raise Obstacle(
+            raise NotPlain(
                 start.statement,
                 f"the scaler belongs in the caller of `{function.name}`, which cannot tell "
-                "whether `initialize` ran",
-                "call `initialize` in the function that keeps the optimizer",
+                "whether mixed precision is on",
             )
         terms = [
             term
@@ -170,44 +160,18 @@ class Wiring:
                 return f"{routine.args.args[0].arg}.{self.name}"
             inner = routine
         for routine in self._outward(node):
-            if isinstance(routine, Function) and (self._inject(routine) or self._give(routine)):
+            if isinstance(routine, Function) and self._give(routine):
                 return self._reach(node)
-        raise Obstacle(
-            node,
-            "amp's state is needed here, but not every way to this line comes from `initialize`",
-            "call `initialize` in this function or in its callers",
-        )
+        raise NotPlain(node, "a scaler cannot be passed along every way that leads here")
 
     def _has_attribute(self, method: Function) -> bool:
         program = self.program
         cls = program.class_of(method)
         if cls is None:
             return False
-        if any(base in self._injected for base in program.lineage(cls)):
-            return method.name != "__init__"  # A subclass hands it on to its base.
         if any(program.class_of(home) in program.family(cls) for home in self.on_self):
             self.classes.append(cls)
             return True
-        return False
-
-    def _inject(self, method: Function) -> bool:
-        """A class that is given the optimizer is given the scaler with it."""
-        program = self.program
-        cls = program.class_of(method)
-        is_constructor = method.name == "__init__"
-        for init in methods(program.lineage(cls), "__init__") if cls and not is_constructor else ():
-            for statement in init.body:
-                value = statement.value if isinstance(statement, ast.Assign) else None
-                values = value.elts if isinstance(value, ast.Tuple) else [value]
-                held = [v for v in values if isinstance(v, ast.Name) and v in self.companions]
-                owner = program.class_of(init)
-                if held and owner and self._can_give(init):
-                    check_takes_attributes(program, owner)
-                    self._injected.append(owner)
-                    self.is_captured = True
-                    code = f"{init.args.args[0].arg}.{self.name} = {self.name}"
-                    self.edits.append(Insert(statement, code, after=True))
-                    return self._give(init)
         return False
 
     def _can_give(self, function: Function) -> bool:
@@ -219,15 +183,6 @@ class Wiring:
             and not any(map(self.calls.is_guess, callers))
         )
 
-    def _passes_no_optimizer(self, call: ast.Call, function: Function) -> bool:
-        """Like ``run_epoch(model, optimizer=None)``, where no setup is within reach."""
-        program = self.program
-        kept = (p for p in function.args.args if set(program.references(p)) & {*self.companions})
-        values = [passed(program, parameter, call) for parameter in kept]
-        is_apart = not self.on_self and self.homes.keys().isdisjoint(self.above([call]))
-        is_none = bool(values) and all(is_constant(value, None) for value in values)
-        return bool(self._anchors) and is_apart and is_none
-
     def _give(self, function: Function) -> bool:
         if function in self._given:
             return True
@@ -235,28 +190,27 @@ class Wiring:
             return False
         self._given.add(function)
         spec = function.args
-        self.edits.append(Append(function, f"{self.name}=None" if spec.defaults else self.name))
+        self.edits.append(Append(function, f"*, {self.name}" if spec.defaults else self.name))
         count = len([*spec.posonlyargs, *spec.args]) - bool(self.program.class_of(function))
         for call in self.calls.callers(function):
-            if self._passes_no_optimizer(call, function):
+            is_apart = not self.on_self and self.homes.keys().isdisjoint(self.above([call]))
+            if is_apart and self._is_off(self.program.statement(call)):
                 self.without.append(call)
                 continue
             value, targets = self._reach(call), self.calls.targets(call)
             if not all(map(self._give, targets)):
-                raise Obstacle(
+                raise NotPlain(
                     call, "the scaler cannot be passed to every function that this may call"
                 )
             is_last = not (spec.vararg or spec.kwonlyargs or spec.defaults or call.keywords)
             is_next = (
                 is_last and len(self.calls.bind(call, function)) == count and len(targets) == 1
             )
-            is_positional = (
-                is_next and self.name == "scaler" and not partial_behind(self.program, call)
-            )
+            is_positional = is_next and not partial_behind(self.program, call)
             self.edits.append(Append(call, value if is_positional else f"{self.name}={value}"))
         return True
 
 
 def check_takes_attributes(program: Program, cls: ast.ClassDef) -> None:
     for slots in program.module(cls).index.opened[cls].bindings.get("__slots__", ()):
-        raise Obstacle(slots, "`__slots__` leaves no room for the scaler", "remove it")
+        raise NotPlain(slots, "`__slots__` leaves no room for the scaler")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Replace
 from codemods.migration.imports.uses import Import
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.patch import Patch
 from codemods.program.module import Module
 from codemods.program.names import import_path, qualified
@@ -18,7 +19,6 @@ from codemods.program.program import Program, spelled
 from codemods.program.project import Project
 from codemods.program.scopes import bound_name
 from codemods.torch_api import libraries
-from codemods.training.obstacle import Obstacle
 
 #: apex's class, and torch's.
 CLASSES = {"FusedLayerNorm": "LayerNorm", "SyncBatchNorm": "SyncBatchNorm"}

@@ -12,6 +12,7 @@ from codemods.migration.imports.catalogue import is_amp
 from codemods.migration.imports.tied import TiedImports, imports_by_name, tied_imports
 from codemods.migration.imports.to_shim import replace_imports, shim_import
 from codemods.migration.imports.uses import Import, apex_imports
+from codemods.migration.obstacle import Obstacle
 from codemods.migration.parts import layers
 from codemods.migration.patch import Patch
 from codemods.program import conditions
@@ -19,7 +20,6 @@ from codemods.program.exports import is_used_outside
 from codemods.program.program import Program
 from codemods.program.project import Project
 from codemods.program.syntax import is_load, last_name, root
-from codemods.training.obstacle import Obstacle
 
 
 @dataclass

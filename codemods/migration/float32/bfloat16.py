@@ -8,9 +8,9 @@ from __future__ import annotations
 import ast
 import re
 
+from codemods.migration.obstacle import Obstacle
 from codemods.program.program import Program
 from codemods.program.syntax import argument
-from codemods.training.obstacle import Obstacle
 
 # Their threads inherit autocast's switch, but not its dtype. Libraries have subclasses.
 _REPLICATING = re.compile(r"(?!.*Distributed).*DataParallel.*|data_parallel|parallel_apply")

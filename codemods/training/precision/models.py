@@ -12,7 +12,7 @@ from codemods.program.origins import Added, Instance, Item, Origin
 from codemods.program.syntax import is_store, items, last_name, receiver
 from codemods.program.values import Flow
 from codemods.torch_api import libraries, objects, precision
-from codemods.training.loop import Setup
+from codemods.training.precision.setups import Setup
 
 _COPIES = ("copy.deepcopy", "torch.optim.swa_utils.AveragedModel")
 _SUBMODULES = ("children", "get_submodule", "modules", "named_children", "named_modules")

@@ -8,7 +8,6 @@ from functools import cache
 
 from codemods.program.calls import Calls
 from codemods.program.program import Routine, closure
-from codemods.program.syntax import position
 
 
 class Iterations:
@@ -21,9 +20,10 @@ class Iterations:
         self.backwards, self._training = backwards, calls.above(backwards)
         self._has_own_loop = cache(self._find_own_loop)
         #: The backward passes and steps, and the calls that lead to one with no loop on the way.
-        ways = closure([*backwards, *steps], self._callers_outside_loops)
+        self.ways = closure([*backwards, *steps], self._callers_outside_loops)
         self._scopes = {
-            next(iter(self.program.loops(way)), None) or self.program.routine(way) for way in ways
+            next(iter(self.program.loops(way)), None) or self.program.routine(way)
+            for way in self.ways
         }
         self.contains = cache(self._contains)
 
@@ -51,16 +51,10 @@ class Iterations:
         routine = self.program.routine(node)
         return routine in self._scopes and not self._has_own_loop(routine)
 
-    def is_around(self, loop: ast.AST) -> bool:
-        """Whether a loop, such as one over epochs, leads to backward passes."""
-        return any(self._leads_to_backward(n) for n in ast.walk(loop) if isinstance(n, ast.Call))
-
-    def precedes_backward(self, statement: ast.stmt) -> bool:
-        return self.contains(statement) and any(
-            position(statement) <= position(node)
-            for node in self.calls.body(self.program.routine(statement))
-            if isinstance(node, ast.Call) and self._leads_to_backward(node)
-        )
+    def nodes(self) -> list[ast.expr]:
+        """The expressions of the iterations, without the code that they call."""
+        routines = dict.fromkeys(map(self.program.routine, self.ways))
+        return [n for routine in routines for n in self.calls.body(routine) if self.contains(n)]
 
     def _leads_to_backward(self, call: ast.Call) -> bool:
         return call in self.backwards or any(f in self._training for f in self.calls.targets(call))

@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from codemods.program.syntax import arguments, is_constant, is_load, items, last_name, receiver
 from codemods.program.values import Flow
 from codemods.torch_api import precision
-from codemods.training.models import Callee
-from codemods.training.operations import Operations
+from codemods.training.precision.models import Callee
+from codemods.training.precision.operations import Operations
 
-_NEED_AUTOCAST = precision.LOWERED | precision.PROMOTED | precision.LOSSES | precision.FLOAT_ON_CUDA
 _GIVE_FLOAT32 = (
     precision.NEVER_HALF | precision.LOSSES | precision.FLOAT_ON_CUDA | precision.FLOAT_UNDER_APEX
 ) | {"cpu"}
@@ -21,18 +20,20 @@ class HalfValues:
     """An expression is in it if it may be a float16 tensor, or a container of one."""
 
     def __init__(
-        self, ops: Operations, sources: Iterable[ast.AST] = (), widened: Collection[ast.expr] = ()
+        self, ops: Operations, sources: Iterable[ast.AST] = (), losses: Collection[ast.expr] = ()
     ) -> None:
         self.ops, self.calls, self.program = ops, ops.calls, ops.program
-        self.widened = widened
+        self._losses = {store for loss in losses for store in self.program.definitions(loss)}
         self.flow = Flow(self.calls, self._derived, is_nested=True, ends=self._ends)
+        self._done = 0
         self.add(sources)
 
     def _ends(self, node: ast.expr) -> bool:
-        """A tensor that is multiplied in place keeps its own dtype."""
+        """A tensor that is multiplied in place keeps its own dtype, and a loss is only logged."""
         parent = self.program.parent(node)
         is_factor = isinstance(parent, ast.AugAssign) and isinstance(parent.op, ast.Mult | ast.Div)
-        return is_factor or node in self.widened
+        is_loss = isinstance(node, ast.Name) and self._losses & {*self.program.definitions(node)}
+        return is_factor or bool(is_loss and self.program.call_around(node))
 
     def __contains__(self, node: ast.AST | None) -> bool:
         return node in self.flow.holders or node in self.flow.containers
@@ -42,7 +43,9 @@ class HalfValues:
         while pending:
             for node in pending:
                 self.flow.add(node, (0,) if self._has_indices(node) else ())
-            pending = [use for _, use in self.uses() if use not in self and self._passes_on(use)]
+            new = list(self.flow.reached[self._done :])
+            self._done += len(new)
+            pending = [u for _, u in self._uses(new) if u not in self and self._passes_on(u)]
 
     def _has_indices(self, node: ast.AST) -> bool:
         """Whether it is the pair of values and indices that ``max(dim)`` gives, taken apart."""
@@ -55,8 +58,11 @@ class HalfValues:
 
     def uses(self) -> Iterator[tuple[ast.expr, ast.expr]]:
         """Each such expression that is an operand, with its call or its operator."""
+        return self._uses(list(self.flow.reached))
+
+    def _uses(self, nodes: Iterable[ast.expr]) -> Iterator[tuple[ast.expr, ast.expr]]:
         program = self.program
-        for node in [*self.flow.holders, *self.flow.containers]:
+        for node in nodes:
             parent = program.parent(node)
             if call := program.call_around(node):
                 yield node, call
@@ -65,27 +71,32 @@ class HalfValues:
             elif isinstance(parent, ast.Attribute) and (call := program.call_of(parent)):
                 yield node, call
 
-    def needs_autocast(self, use: ast.expr) -> bool:
-        """Whether it may fail, or lose range, on a float16 operand outside autocast."""
-        if self.ops.name(use) in _NEED_AUTOCAST or self.ops.models.callee(use):
+    def needs_autocast(self, node: ast.expr, use: ast.expr) -> bool:
+        """False only if the use is known to take a float16 operand as well outside autocast."""
+        if self.ops.name(use) in precision.CAST_BY_AUTOCAST or self.ops.models.callee(use):
             return True
-        if not isinstance(use, ast.Call):
+        if not isinstance(use, ast.Call) or self._ends(node):
             return False
-        is_function = bool(self.calls.library(use))
-        return self._runs_own_module(use) or (is_function and self.ops.effects.is_unknown(use))
+        if self.ops.effects.is_unknown(use):
+            is_record = not (self.ops.is_used(use) or self.calls.library(use))  # As by a logger.
+            return node is not receiver(use) and not is_record
+        return self._is_opaque(use) and bool(self.calls.find(use, self.ops.is_cast))
 
-    def _runs_own_module(self, call: ast.Call) -> bool:
-        return any(f.name in ("forward", "__call__") for f in self.calls.targets(call))
+    def _is_opaque(self, call: ast.Call) -> bool:
+        """Whether it runs code of the project that its arguments cannot be followed into."""
+        return any(
+            isinstance(code, ast.Lambda)
+            or code.name in ("forward", "__call__")
+            or len(self.calls.bind(call, code)) < len(arguments(call))
+            for code in self.calls.may_run(call)
+        )
 
-    def needs_float32(self, node: ast.expr, use: ast.expr, device: str) -> bool:
+    def needs_float32(self, node: ast.expr, use: ast.expr) -> bool:
         """Whether apex widened this operand, and autocast would not."""
         name, is_first = self.ops.name(use), self.ops.operands(use)[:1] == [node]
         if name in ("cpu", "numpy"):
             return is_first and not self._becomes_number(use)
-        if device == "cpu" and name in precision.PROMOTED:
-            return True
-        is_left_by_cpu = device == "cpu" and name in precision.FLOAT_ON_CUDA
-        return is_first and (name in precision.FLOAT_UNDER_APEX or is_left_by_cpu)
+        return is_first and name in precision.FLOAT_UNDER_APEX
 
     def _becomes_number(self, node: ast.AST) -> bool:
         while isinstance(parent := self.program.parent(node), ast.Attribute):
@@ -107,7 +118,7 @@ class HalfValues:
             names = (self.calls.library(o) for o in made if isinstance(o, ast.Call))
             return not all("loss" in name.lower() for name in names)
         library = self.calls.library(use)
-        is_module = self._runs_own_module(use)
+        is_module = self._is_opaque(use)
         is_builtin = library in ("builtins.abs", "builtins.max", "builtins.min", "builtins.sum")
         return bool(callee) or is_module or is_builtin or self.ops.effects.is_unknown(use)
 

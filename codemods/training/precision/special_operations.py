@@ -5,27 +5,25 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from codemods.program.calls import Code
 from codemods.program.constants import numbers
 from codemods.program.origins import Instance
-from codemods.program.program import methods
 from codemods.program.reaching import reaching
-from codemods.program.syntax import argument, is_store, last_name, receiver
-from codemods.torch_api import libraries, precision
-from codemods.training.casts import Casts
-from codemods.training.half_values import HalfValues
-from codemods.training.models import Callee
-from codemods.training.obstacle import Obstacle
-from codemods.training.operations import Operations
+from codemods.program.syntax import argument, is_store, items, last_name, receiver
+from codemods.torch_api import precision
+from codemods.training.precision.casts import Casts
+from codemods.training.precision.half_values import HalfValues
+from codemods.training.precision.operations import Operations
 
 
-def refused_calls(nodes: Sequence[ast.expr], ops: Operations) -> Iterator[ast.Call]:
+def refused_calls(casts: Casts) -> Iterator[ast.Call]:
     """Binary cross entropy on probabilities, which CUDA autocast refuses even in float32."""
-    calls, program = ops.calls, ops.program
-    if not (program.mentioning("BCELoss") or program.mentioning("binary_cross_entropy")):
+    calls, program = casts.calls, casts.program
+    if not (program.mentioning("BCELoss") or program.named("binary_cross_entropy")):
         return
-    for call in (node for node in nodes if isinstance(node, ast.Call)):
+    for call in (node for node in casts.code_that_may_be_cast if isinstance(node, ast.Call)):
         is_forward = last_name(call) == "forward"
+        if not (is_forward or calls.may_be_ours(call.func)):
+            continue
         made = calls.origins.of((is_forward and receiver(call)) or call.func)
         names = {calls.library(o) if isinstance(o, ast.Call) else o for o in made}
         names.update(
@@ -45,16 +43,15 @@ def unfound_losses(found: Sequence[ast.Call], casts: Casts) -> Iterator[ast.Call
             yield made
 
 
-def lowered_by_autocast(
-    nodes: Sequence[ast.expr], ops: Operations, registered: frozenset[str]
-) -> Iterator[ast.Call]:
+def lowered_by_autocast(casts: Casts, registered: frozenset[str]) -> Iterator[ast.Call]:
     """apex ran these in the type of their operands. One float16 operand shows that all were."""
-    for node in nodes:
-        is_function = isinstance(node, ast.Call) and ops.calls.library(node)
-        if is_function and ops.name(node) in precision.LOWERED_BY_AUTOCAST - registered:
-            assert isinstance(node, ast.Call)
-            if not any(is_surely_half(operand, ops) for operand in node.args):
-                yield node
+    ops, program = casts.ops, casts.program
+    for name in sorted(precision.LOWERED_BY_AUTOCAST - registered):
+        for call in filter(None, map(program.call_of, program.named(name))):
+            if not program.qualified(call.func).startswith("torch.") or not casts.may_be_cast(call):
+                continue
+            if not any(is_surely_half(node, ops) for value in call.args for node in items(value)):
+                yield call
 
 
 def is_surely_half(node: ast.expr, ops: Operations, depth: int = 0) -> bool:
@@ -89,58 +86,44 @@ def reaching_value(name: ast.Name, ops: Operations) -> ast.expr | None:
     return program.assigned(stores[0])
 
 
-def products_of_widened(nodes: Sequence[ast.expr], ops: Operations) -> Iterator[ast.expr]:
-    """Inside a model that apex cast as a whole, ``a.float() @ b.float()`` ran in float32."""
-    for node in nodes:
-        if ops.name(node) in precision.LOWERED and any(
-            _is_widened(operand, ops) for operand in ops.operands(node)
-        ):
-            yield node
-
-
-def _is_widened(node: ast.expr | None, ops: Operations, depth: int = 0) -> bool:
-    if node is None or depth > 8:
-        return False
-    if isinstance(node, ast.Name):
-        return _is_widened(reaching_value(node, ops), ops, depth + 1)
-    name = ops.name(node)
-    if name == "to" and isinstance(node, ast.Call):
-        return any(ops.program.qualified(a) in ("torch.float", "torch.float32") for a in node.args)
-    if name in ("half", "type", "type_as") or (not name and isinstance(node, ast.Call)):
-        return False
-    inner = ops.operands(node)[: 2 if isinstance(node, ast.BinOp) else 1]
-    inner += [node.value] if isinstance(node, ast.Attribute | ast.Subscript) else []
-    return name == "float" or any(_is_widened(operand, ops, depth + 1) for operand in inner)
-
-
-def widened_operands(casts: Casts, nodes: Sequence[ast.expr], device: str) -> list[ast.expr]:
+def widened_operands(casts: Casts) -> list[ast.expr]:
     """The float16 values that go into something that apex gave float32."""
     half, ops = casts.half, casts.ops
-    uses = [(node, use) for node, use in half.uses() if half.needs_float32(node, use, device)]
+    uses = [(node, use) for node, use in half.uses() if half.needs_float32(node, use)]
     if casts.training_only:  # Only numpy needs it, and only of what training gives.
-        cast = set(nodes)
         uses = [
             (node, use)
             for node, use in uses
             if ops.name(use) != "cpu" or _goes_to_numpy(use, ops)
-            if use in cast or casts.is_in_iteration(use)
+            if casts.may_be_cast(use) or casts.is_in_iteration(use)
         ]
-    found = [node for node, _ in uses]
-    if any(ops.name(node) in precision.FLOAT_UNDER_APEX for node in nodes):
+    found = [
+        node
+        for node, use in uses
+        if ops.name(use) in precision.FLOAT_UNDER_APEX or _is_result(use, casts)
+    ]
+    named = (n for name in precision.FLOAT_UNDER_APEX for n in casts.program.attributes(name))
+    if any(casts.program.call_of(node) and casts.may_be_cast(node) for node in named):
         # What a module is given is mostly the output of another.
         forwards = (f for f in casts.live if f.name == "forward")
         inputs = HalfValues(ops, (p for method in forwards for p in method.args.args[1:]))
         found += (
             node
             for node, use in inputs.uses()
-            if ops.name(use) in precision.FLOAT_UNDER_APEX
-            and inputs.needs_float32(node, use, device)
+            if ops.name(use) in precision.FLOAT_UNDER_APEX and inputs.needs_float32(node, use)
         )
     return [
         node
-        for node in dict.fromkeys([*found, *casts.uncovered, *casts.widened])
+        for node in dict.fromkeys([*found, *casts.uncovered])
         if casts.is_alive(node) and not casts.runs.is_off(node)
     ]
+
+
+def _is_result(use: ast.expr, casts: Casts) -> bool:
+    """Whether what goes to the CPU here has left a model, on the way that this script takes."""
+    if casts.program.routine(use) in casts.forwards:
+        return _goes_to_numpy(use, casts.ops)
+    return not casts.hosts.keys().isdisjoint(casts.calls.above([use]))
 
 
 def _goes_to_numpy(node: ast.expr, ops: Operations) -> bool:
@@ -177,34 +160,3 @@ def beyond_range(half: HalfValues) -> Iterator[ast.expr]:
             size and not precision.HALF_TINY <= abs(size) <= precision.HALF_MAX for size in sizes
         ):
             yield node
-
-
-def check_backward_code(casts: Casts) -> None:
-    """apex also cast during the backward pass. Autocast has ended by then."""
-    program, ops = casts.program, casts.ops
-
-    def multiplies(node: ast.expr) -> bool:
-        is_recomputed = last_name(node) == "enable_grad"
-        is_product = ops.name(node) in precision.LOWERED | precision.LOWERED_BY_AUTOCAST
-        return (
-            is_recomputed or is_product or ops.models.callee(node) not in (None, Callee.WEIGHTLESS)
-        )
-
-    classes = dict.fromkeys(program.parent(f) for f in casts.live if f.name == "backward")
-    for cls in (cls for cls in classes if isinstance(cls, ast.ClassDef)):
-        if not any(base.endswith("Function") for base in program.library_bases(cls)):
-            continue
-        for method in methods([cls], "backward"):
-            is_cast = "custom_bwd" in map(last_name, method.decorator_list)
-            if not is_cast and any(ops.calls.find(n, multiplies) for n in ops.calls.body(method)):
-                raise Obstacle(
-                    method,
-                    "this `backward` multiplies tensors after autocast has ended",
-                    "decorate the Function with torch.amp.custom_fwd and custom_bwd",
-                )
-    for node in (node for name in libraries.BACKWARD_HOOKS for node in program.attributes(name)):
-        call = program.call_of(node)
-        hooks = (o for value in (call.args if call else ()) for o in ops.calls.origins.of(value))
-        inside = (n for hook in hooks if isinstance(hook, Code) for n in ops.calls.body(hook))
-        if casts.is_alive(node) and any(ops.calls.find(n, multiplies) for n in inside):
-            raise Obstacle(node, "this hook multiplies tensors after autocast has ended")

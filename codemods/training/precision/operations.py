@@ -7,8 +7,8 @@ from functools import cache
 
 from codemods.program.syntax import arguments, last_name, receiver, same
 from codemods.torch_api import libraries, precision
-from codemods.training.effects import Effects
-from codemods.training.models import Callee
+from codemods.training.precision.effects import Effects
+from codemods.training.precision.models import Callee
 
 _OPERATORS = {ast.MatMult: "matmul", ast.Pow: "pow"}
 
@@ -77,8 +77,25 @@ class Operations:
             return False
         is_method = receiver(node) is not None and not self.calls.library(node)
         return self.models.callee(node) is Callee.VALUE or (
-            is_method and self.effects.is_given_parameters(node)
+            is_method and self.effects.is_unknown(node) and self.effects.lends_parameters(node)
         )
+
+    def may_run_model(self, node: ast.expr) -> bool:
+        """False only for what is known to run neither a model nor a product."""
+        if self.name(node) in precision.LOWERED or self.runs_module(node):
+            return True
+        if not isinstance(node, ast.Call) or self._rebuilds_model(node):
+            return False
+        is_value = isinstance(node.func, ast.Call | ast.Subscript) or self.models.callee(node)
+        return self.is_used(node) and (bool(is_value) or self.effects.is_unknown(node))
+
+    def is_cast(self, node: ast.expr) -> bool:
+        """Whether autocast is seen to bear on it."""
+        return self.name(node) in precision.CAST_BY_AUTOCAST or self.may_lower(node)
+
+    def may_need_autocast(self, node: ast.expr) -> bool:
+        """False only for what is known to do the same outside autocast, whatever it is given."""
+        return self.is_cast(node) or self.effects.is_unknown(node) or self.may_run_model(node)
 
     def is_used(self, node: ast.expr) -> bool:
         return not isinstance(self.program.parent(node), ast.Expr)

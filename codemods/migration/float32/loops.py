@@ -6,17 +6,17 @@ import ast
 from collections.abc import Sequence
 from itertools import combinations
 
+from codemods.migration.obstacle import Obstacle
 from codemods.program.calls import Calls, Code
 from codemods.program.origins import Instance, Origin
 from codemods.program.program import Program, Routine, closure
-from codemods.program.syntax import argument, last_name, receiver
+from codemods.program.syntax import argument, arguments, last_name, position, receiver, root
 from codemods.torch_api import libraries, precision
-from codemods.training.analysis import Training
-from codemods.training.half_values import HalfValues
-from codemods.training.loop import Backward, Setup
-from codemods.training.models import Models
-from codemods.training.obstacle import Obstacle
-from codemods.training.parameters import holds_all_of, parameters_of
+from codemods.training.precision.analysis import Training
+from codemods.training.precision.half_values import HalfValues
+from codemods.training.precision.models import Models
+from codemods.training.precision.parameters import holds_all_of, parameters_of
+from codemods.training.precision.setups import Backward, Setup
 
 _LINEAR = precision.RESHAPES | frozenset(
     """_flatten_dense_tensors _unflatten_dense_tensors all_reduce append broadcast cat copy_ len
@@ -55,7 +55,7 @@ def describe(
         Setup(made, _models(made, calls), made if is_scaled else None, is_added=True)
         for made in stepped
     ]
-    optimizers = list(stepped.values()) if is_scaled else []
+    optimizers = list(stepped.values())
     return setups, [_backward(call, optimizers, program) for call in backwards]
 
 
@@ -79,20 +79,13 @@ def _backward(call: ast.Call, optimizers: Sequence[ast.expr], program: Program) 
     if loss is None or program.qualified(call.func) or getattr(statement, "value", None) != call:
         raise Obstacle(call, "this backward pass is not a plain `loss.backward()`")
     nearest = sorted(optimizers, key=lambda node: program.routine(node) != program.routine(call))
-    return Backward(statement, loss, nearest[:1], call)
+    return Backward(statement, loss, nearest[0], call)
 
 
 def check_scaling(training: Training) -> None:
     """A scaled loss scales every gradient, and only those of the optimizer are unscaled again."""
-    program, calls, effects = training.program, training.calls, training.effects
-    [plan, *others] = training.unscalings
-    first = training.backwards[0]
-    if others or plan.optimizer.is_plural:
-        raise Obstacle(first.call, f"there are several optimizers; {_NO_SCALING}")
-    for backward in training.backwards:
-        is_at_hand = program.routine(backward.optimizers[0]) is program.routine(backward.call)
-        for conflict, node in () if is_at_hand else plan.conflicts.items():
-            raise Obstacle(node, f"{conflict.value}; {_NO_SCALING}")
+    calls, effects = training.calls, training.effects
+    optimizer = training.backwards[0].optimizer
     in_hooks = _check_hooks(training)
     routines: list[Routine] = [*training.casts.drivers, *training.casts.live]
     for routine in (routine for routine in routines if routine not in in_hooks):
@@ -101,7 +94,7 @@ def check_scaling(training: Training) -> None:
             if is_read or effects.uses_gradients(node) or _is_other_step(node, training):
                 tensors = argument(node, "parameters", 0) if isinstance(node, ast.Call) else None
                 given = node.value if isinstance(node, ast.Attribute) else tensors
-                if not (given and holds_all_of(given, plan.optimizer, training.models)):
+                if not (given and holds_all_of(given, optimizer, training.models)):
                     reason = "this may use gradients that are not the optimizer's, and stay scaled"
                     raise Obstacle(node, f"{reason}; {_NO_SCALING}")
 
@@ -137,7 +130,27 @@ def _is_linear(node: ast.expr, use: ast.expr, gradients: HalfValues) -> bool:
 
 
 def _is_other_step(node: ast.expr, training: Training) -> bool:
+    """Unknown code that was made with the model, and not with the optimizer as a scheduler is."""
     effects = training.effects
-    [optimizer] = training.optimizers
-    is_scheduler = effects.may_step(node, optimizer)
-    return "step" in last_name(node) and effects.is_given_parameters(node) and not is_scheduler
+    if not (isinstance(node, ast.Call) and "step" in last_name(node)) or effects.is_step(node):
+        return False
+    made = (o for o in training.calls.origins.of(receiver(node) or node) if isinstance(o, ast.Call))
+    is_scheduler = any(effects.is_optimizer(value) for call in made for value in arguments(call))
+    return effects.lends_parameters(node) and not is_scheduler
+
+
+def check_optimizer_is_at_hand(training: Training) -> None:
+    """The general form names the optimizer at each backward pass."""
+    program = training.program
+    for backward in training.backwards:
+        name, routine = root(backward.optimizer), program.routine(backward.call)
+        cls = program.class_of(routine)
+        if cls and program.instance_of(name) in program.family(cls):
+            continue
+        bindings = program.module(backward.call).bindings(last_name(name), backward.call)
+        is_late = any(
+            program.routine(node) is routine and position(node) > position(backward.call)
+            for node in bindings
+        )
+        if is_late or not set(bindings) & set(program.definitions(name)):
+            raise Obstacle(backward.call, f"the optimizer is not at hand here; {_NO_SCALING}")

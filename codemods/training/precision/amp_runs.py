@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain
 
 from codemods.program.binding import passed
 from codemods.program.calls import Calls
-from codemods.program.conditions import Conditions, Facts, are_exclusive, combine, conjuncts, guards
-from codemods.program.constants import declared_options
+from codemods.program.conditions import (
+    Condition,
+    Conditions,
+    Facts,
+    are_exclusive,
+    combine,
+    conjuncts,
+    guards,
+)
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.scopes import Function
-from codemods.program.syntax import is_store, parts, position
-from codemods.training.loop import Setup
+from codemods.program.syntax import is_store, position
+from codemods.training.precision.setups import Setup
 
 _MAX_DEPTH = 8
 
@@ -35,17 +43,21 @@ class AmpRuns:
         self._depth = 0
         self.is_added = any(setup.is_added for setup in setups)
         self.facts = {setup.call: self._facts_at(setup) for setup in setups}
-        self._shared = self._common(list(self.facts))
-        #: A script that nothing else calls into knows which setup has run: its own.
-        self._own: dict[Module, Facts] = {}
+        self._shared = self.common(list(self.facts))
+        #: A script that nothing else calls into, or a function that sets up, goes by its own setup.
+        self._own: dict[Module | ast.AST, Facts] = {}
+        for function in (r for r in map(program.routine, self.facts) if isinstance(r, Function)):
+            own = [call for call in self.facts if program.routine(call) is function]
+            self._own[function] = self.common(own)
         files = {call: set(map(program.module, self.calls.above([call]))) for call in self.facts}
         for module in map(program.module, self.facts):
             own = [call for call in self.facts if module in files[call]]
             if all(files[call] == {module} for call in own):
-                self._own[module] = self._common(own)
+                self._own[module] = self.common(own)
 
     def _truth(self, test: ast.expr) -> bool | None:
         facts = self._own.get(self.program.module(test), self._shared)
+        facts = self._own.get(self.program.routine(test), facts)
         known = self.conditions.truth(test, facts, self.answers)
         if known is None and test not in self._derived and self._depth < _MAX_DEPTH:
             self._derived[test] = None  # Stands while a value that depends on itself is followed.
@@ -115,24 +127,28 @@ class AmpRuns:
         """Whether a node only runs without mixed precision."""
         return any(self.truth(test) == (not holds) for test, holds in guards(self.program, node))
 
-    def _common(self, calls: Sequence[ast.Call]) -> Facts:
+    def common(self, calls: Sequence[ast.Call]) -> Facts:
+        """What holds wherever one of these setups runs."""
         return dict(set.intersection(*(set(self.facts[call].items()) for call in calls)))
 
     def _facts_at(self, setup: Setup) -> Facts:
-        tests = [(setup.enabled, True)] if setup.enabled else []
+        enabled = [(setup.enabled, True)] if setup.enabled else []
+        return self.conditions.facts([*enabled, *chain(*self.guards_of(setup))])
+
+    def guards_of(self, setup: Setup) -> Iterator[list[Condition]]:
+        """The steady tests that lead to it: in its function, and up through each only caller."""
         node: ast.AST | None = setup.call
         seen = []
-        while node and node not in seen:  # Up through each function that has only one caller.
+        while node and node not in seen:
             seen.append(node)
             simple = (c for guard in guards(self.program, node) for c in conjuncts(*guard))
-            tests += [(test, holds) for test, holds in simple if self._is_steady(test, node)]
+            yield [(test, holds) for test, holds in simple if self.is_steady(test, node)]
             routine = self.program.routine(node)
             is_seen = not isinstance(routine, ast.Module) and not self.calls.escapes(routine)
             callers = self.calls.callers(routine) if is_seen else []
             node = callers[0] if len(callers) == 1 else None
-        return self.conditions.facts(tests)
 
-    def _is_steady(self, test: ast.expr, call: ast.AST) -> bool:
+    def is_steady(self, test: ast.expr, call: ast.AST) -> bool:
         """Whether nothing assigns to a part of the test once ``call`` has run."""
         return not any(self._is_late(store, call) for store in self.conditions.stores(test))
 
@@ -154,22 +170,3 @@ class AmpRuns:
             if f not in setting_up
             for site in self.calls.callers(f)
         )
-
-    def is_option(self, test: ast.expr) -> bool:
-        """Whether it reads only values that are seen to be set once, before training."""
-        program = self.program
-        for node in parts(test):
-            if isinstance(node, ast.Call | ast.Subscript):
-                return False
-            if isinstance(node, ast.Name) and not program.instance_of(node):
-                made = self.calls.sources(node)
-                if any(isinstance(source, ast.arg) or program.loops(source) for source in made):
-                    return False
-            is_last = not isinstance(program.parent(node), ast.Attribute)
-            if isinstance(node, ast.Attribute) and is_last and not self._is_declared(node.attr):
-                return False  # A library may change it.
-        return all(self._is_steady(test, setup.call) for setup in self.setups)
-
-    def _is_declared(self, name: str) -> bool:
-        is_stored = any(map(is_store, self.program.attributes(name)))
-        return is_stored or bool(declared_options(self.program, name))

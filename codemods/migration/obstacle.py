@@ -1,4 +1,4 @@
-"""The way out of planning a native rewrite."""
+"""The ways out of planning a rewrite: to the general form, and to the shim."""
 
 from __future__ import annotations
 
@@ -20,6 +20,28 @@ class Obstacle(Exception):
     def __init__(self, node: ast.AST, reason: str, remedy: str = "") -> None:
         super().__init__(f"{reason}; to go native, {remedy}" if remedy else reason)
         self.node, self.reason = node, reason
+
+
+class NotPlain(Exception):
+    """The code at ``node`` does not fit the plain forms, so its program gets the general one."""
+
+    def __init__(self, node: ast.AST, reason: str) -> None:
+        super().__init__(reason)
+        self.node, self.reason = node, reason
+
+
+class Obstacles:
+    """Collects those of checks that do not depend on each other, so that the user sees them all."""
+
+    def __init__(self) -> None:
+        self.found: list[Obstacle] = []
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        try:
+            yield
+        except Obstacle as obstacle:
+            self.found.append(obstacle)
 
 
 @contextmanager

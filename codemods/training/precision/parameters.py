@@ -19,8 +19,7 @@ from codemods.program.syntax import (
     same,
 )
 from codemods.torch_api import libraries
-from codemods.training.loop import Optimizer
-from codemods.training.models import Models
+from codemods.training.precision.models import Models
 
 #: Methods that change which parameters a module, or a list, holds.
 _EDITS = frozenset(
@@ -115,10 +114,10 @@ def _may_change_after(constructor: ast.Call, models: Models) -> bool:
     return False
 
 
-def holds_all_of(tensors: ast.expr, optimizer: Optimizer, models: Models) -> bool:
+def holds_all_of(tensors: ast.expr, optimizer: ast.expr, models: Models) -> bool:
     """Whether every tensor in a value that can get a gradient belongs to the optimizer."""
     calls, origins = models.calls, models.origins
-    made = [c for given in optimizer.given for c in _constructors(given, calls)]
+    made = _constructors(optimizer, calls)
     lists = [argument(c, "params", 0) if isinstance(c, ast.Call) else None for c in made]
     found: set[Origin] = {o.node if isinstance(o, Item) else o for o in origins.of(tensors)}
     if isinstance(tensors, ast.Attribute) and len(found) > 1:
@@ -168,8 +167,8 @@ def _members(origin: Origin, calls: Calls) -> list[Origin] | None:
     """The parameters in a list, a group or a sum of lists. None if it is none of those."""
     origins = calls.origins
     match origin:
-        case ast.Dict():
-            return origins.items(origin, "params")
+        case ast.Dict(keys):  # A copy of some options gets its parameters by an assignment.
+            return origins.items(origin, "params") if any(keys) else []
         case ast.Call(keywords=keywords) if calls.library(origin) == "builtins.dict":
             return [o for k in keywords if k.arg == "params" for o in origins.of(k.value)]
         case ast.Call(args=values) if calls.library(origin) == "itertools.chain":

@@ -1,0 +1,1 @@
+"""The models of a program, the dtypes of its tensors, and the code that needs autocast."""

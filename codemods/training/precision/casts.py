@@ -1,0 +1,273 @@
+"""Find the statements that need autocast.
+
+apex cast the whole process. Autocast goes around the span of each backward pass, around each other
+statement that runs a module, and around all that a float16 result flows into. These statements are
+those of the *drivers*, which set up or run backward or call what does, and of the functions that
+evaluate. A call of any other function is cast as a whole.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+
+from codemods.program.calls import Code
+from codemods.program.liveness import live_functions
+from codemods.program.program import Routine, closure
+from codemods.program.scopes import Function
+from codemods.program.syntax import (
+    arguments,
+    blocks,
+    expressions,
+    flatten,
+    is_pure,
+    last_name,
+    parts,
+    receiver,
+)
+from codemods.torch_api import libraries
+from codemods.training.precision.activity import Activity
+from codemods.training.precision.amp_runs import AmpRuns
+from codemods.training.precision.half_values import HalfValues, halved_by_hand
+from codemods.training.precision.iterations import Iterations
+from codemods.training.precision.operations import Operations
+from codemods.training.precision.setups import Backward
+from codemods.training.precision.spans import find_span
+
+
+def is_backward(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and last_name(node) == "backward"
+
+
+class Casts:
+    """Where mixed precision is being added, evaluation stays in float32."""
+
+    def __init__(self, ops: Operations, runs: AmpRuns, backwards: Sequence[Backward]) -> None:
+        self.ops, self.runs, self.calls, self.program = ops, runs, ops.calls, ops.program
+        self.backwards, self.training_only = backwards, runs.is_added
+        self._passes = {backward.statement: backward for backward in backwards}
+        self._events = [*(s.call for s in runs.setups), *(b.call for b in backwards)]
+        self.drivers = dict.fromkeys(self.calls.above(self._events))
+        own = (node for routine in self.drivers for node in self.calls.body(routine))
+        self.steps = [n for n in own if isinstance(n, ast.Call) and ops.effects.is_step(n)]
+        self.is_in_iteration = Iterations(self.calls, [b.call for b in backwards], []).contains
+        self.live = dict.fromkeys(live_functions(self.program, self.drivers))
+        self.interrupts, self._below = cache(self._interrupts), cache(self._list_below)
+        spans = (s for b in backwards for s in find_span(b, ops, self.interrupts))
+        self.span = dict.fromkeys(s for s in flatten(spans) if not self._is_exempt(s))
+        #: Where the code itself makes float16 data.
+        self.by_hand = [n for n in halved_by_hand(ops) if self.is_alive(n) and not runs.is_off(n)]
+        #: The routines whose statements are marked.
+        self.hosts = dict(self.drivers)
+        #: Each statement that needs autocast, with the expressions that are the reason.
+        self.marks: dict[ast.stmt, list[ast.expr]] = {}
+        #: The float16 operands of operations that no block can hold.
+        self.uncovered: list[ast.expr] = []
+        self._mark_modules()
+        if not self.training_only:
+            self._enter_evaluations()
+        self.half = HalfValues(ops, self.by_hand, [backward.loss for backward in backwards])
+        size = -1
+        while size != (size := len(self.marks)):
+            self.half.add(node for node in self._cast_code() if ops.may_lower(node))
+            self._mark_consumers()
+
+    def is_alive(self, node: ast.AST) -> bool:
+        routine = self.program.routine(node)
+        return routine in self.live or routine in self.drivers
+
+    # What is cast
+
+    @cached_property
+    def forwards(self) -> dict[Code, None]:
+        """All code that a module may run, since a container of modules hides its calls."""
+        methods = [f for f in self.live if f.name == "forward" and self.program.class_of(f)]
+        return dict.fromkeys(closure(list[Code](methods), self.calls.callees))
+
+    def _marked_nodes(self) -> list[ast.expr]:
+        return [node for statement in self.marks for node in self._cast_parts(statement)]
+
+    def _cast_code(self) -> list[ast.expr]:
+        own = self._marked_nodes()
+        called = dict.fromkeys([*self.calls.below(own), *self.forwards])
+        return [*own, *(node for code in called for node in self.calls.body(code))]
+
+    def may_be_cast(self, node: ast.AST) -> bool:
+        """Any function may be reached by a route that cannot be seen."""
+        if self.program.routine(node) in self.drivers:
+            return self.program.statement(node) in self.marks
+        return self.is_alive(node) and not self.runs.is_off(node)
+
+    @cached_property
+    def code_that_may_be_cast(self) -> list[ast.expr]:
+        routines = dict.fromkeys([*self.drivers, *self.live])
+        nodes = (node for routine in routines for node in self.calls.body(routine))
+        return [node for node in nodes if isinstance(node, ast.Call) and self.may_be_cast(node)]
+
+    def _cast_parts(self, statement: ast.stmt) -> Sequence[ast.expr]:
+        if self.interrupts(statement):
+            return [node for value in self.hoisted(statement) or () for node in parts(value)]
+        return expressions(statement)
+
+    def _interrupts(self, statement: ast.stmt) -> bool:
+        """Whether it holds what autocast must not cast, or what would outlive the block."""
+        nodes = (node for inner in flatten([statement]) for node in expressions(inner))
+        return not isinstance(statement, Function) and any(map(self._is_event, nodes))
+
+    def _is_event(self, node: ast.expr) -> bool:
+        if not isinstance(node, ast.Call):
+            return isinstance(node, ast.Yield | ast.YieldFrom)
+        if node in self._events or is_backward(node) or self.ops.effects.is_step(node):
+            return True
+        if any(function in self.drivers for function in self.calls.targets(node)):
+            return True
+        is_helper = not self.ops.models.callee(node) and self.calls.targets(node)
+        return bool(is_helper and self.calls.find(node, self.ops.effects.is_step))
+
+    def hoisted(self, statement: ast.stmt) -> list[ast.expr] | None:
+        """The arguments that go under autocast ahead of an interruption. None if that fails."""
+        value = getattr(statement, "value", None)
+        if statement in self._passes:
+            values = [self._passes[statement].loss]
+        elif isinstance(value, ast.Call):
+            values = [node for node in arguments(value) if not isinstance(node, ast.Starred)]
+        else:
+            values = [value.value] if isinstance(value, ast.Yield) and value.value else []
+        reasons, contains = self.marks[statement], self.program.contains
+        found = [v for v in values if any(contains(v, node) for node in reasons)]
+        is_complete = all(any(contains(v, node) for v in found) for node in reasons)
+        is_safe = all(value in found or is_pure(value) for value in values) and not any(
+            self._is_event(node) for value in found for node in parts(value)
+        )
+        return found if is_complete and is_safe else None
+
+    # Marking
+
+    def _is_exempt(self, statement: ast.stmt) -> bool:
+        around = (
+            n for n in (statement, *self.program.ancestors(statement)) if isinstance(n, ast.With)
+        )
+        managers = (item.context_expr for block in around for item in block.items)
+        return "disable_casts" in map(last_name, managers) or self.runs.is_off(statement)
+
+    def _can_mark(self, statement: ast.stmt) -> bool:
+        is_header = blocks(statement) and statement not in self._passes
+        return not (is_header and self.interrupts(statement))
+
+    def _mark_modules(self) -> None:
+        self.activity = Activity(self.runs, self.hosts, {})
+        self._candidates = {
+            statement: list(filter(self._runs_here, expressions(statement)))
+            for routine in self.hosts
+            for statement in flatten(routine.body)
+            if self.activity.may_be_on(statement) and not self._is_exempt(statement)
+        }
+        self.marks = {statement: [] for statement in self.span}
+        for statement, nodes in self._candidates.items():
+            if statement in self._passes:
+                test = self.ops.may_need_autocast
+            elif self.training_only and not self._hands_on_loss(statement):
+                continue
+            else:
+                is_training = self.by_hand or self.is_in_iteration(statement)
+                test = self.ops.may_lower if is_training else self.ops.runs_module
+            reasons = [n for n in nodes if not self._is_entered(n) and self.calls.find(n, test)]
+            if reasons and self._can_mark(statement):
+                self.marks[statement] = reasons
+
+    def _hands_on_loss(self, statement: ast.stmt) -> bool:
+        return self.is_in_iteration(statement) and self.interrupts(statement)
+
+    def _is_entered(self, node: ast.expr) -> bool:
+        """Whether it calls only functions that get blocks of their own, or builds an object."""
+        targets = self.calls.targets(node) if isinstance(node, ast.Call) else []
+        return bool(targets) and all(f in self.hosts or f.name == "__init__" for f in targets)
+
+    def _runs_here(self, node: ast.expr) -> bool:
+        """Whether it computes when its statement runs, other than by an interruption."""
+        program = self.program
+        if isinstance(node, ast.Name | ast.Constant) or self._is_event(node):
+            return False
+        functions = (outer for outer in program.ancestors(node) if isinstance(outer, ast.Lambda))
+        if any(not program.call_around(function) for function in functions):
+            return False
+        if isinstance(node, ast.Attribute) and program.resolve(node):
+            return False
+        name = self.calls.library(node) if isinstance(node, ast.Call) else ""
+        if isinstance(node, ast.Call) and last_name(node) in libraries.MODULE_METHODS:
+            return bool(self.calls.targets(node)) and not self.ops.models.owns(receiver(node))
+        return not (name.startswith(("apex.amp.", "amp_shim.")) or self.runs.is_off(node))
+
+    def _enter_evaluations(self) -> None:
+        """A function that evaluates gets its own block, unless it also runs inside another."""
+        inside = {*self.forwards, *self.calls.below(self._span_nodes())}
+        while more := [f for f in self._evaluations(inside) if f not in self.hosts]:
+            self.hosts |= dict.fromkeys(more)
+            self._mark_modules()
+        nested = {*self.calls.below(n for n in self._marked_nodes() if self._runs_here(n))}
+        if any(host in nested for host in self.hosts.keys() - self.drivers):
+            self.hosts = {
+                h: None for h in self.hosts if h in self.drivers or not self._is_in(h, nested)
+            }
+            self._mark_modules()
+
+    def _is_in(self, host: Routine, nested: set[Code]) -> bool:
+        return host in nested and isinstance(host, Function) and not self.calls.is_generator(host)
+
+    def _span_nodes(self) -> Iterator[ast.expr]:
+        return (node for statement in self.span for node in expressions(statement))
+
+    def _evaluations(self, inside: set[Code]) -> Iterator[Function]:
+        program, ops, calls = self.program, self.ops, self.calls
+        for statement in self._candidates:
+            is_driver = program.routine(statement) in self.drivers
+            for call in (node for node in expressions(statement) if isinstance(node, ast.Call)):
+                if ops.models.callee(call) or not calls.find(call, ops.runs_module):
+                    continue
+                for function in calls.targets(call):
+                    is_own = (is_driver or not program.loops(call)) and function not in inside
+                    is_sure = not (calls.is_guess(call) or calls.escapes(function))
+                    is_apart = calls.is_generator(function) or self.interrupts(statement)
+                    if (is_apart or (is_own and is_sure)) and function.name != "__init__":
+                        yield function
+        # These are only called by code that cannot be seen.
+        for routine in dict.fromkeys(map(program.routine, ops.models.flow.holders)):
+            if routine in self.live and routine not in inside and routine not in self.hosts:
+                for f in calls.above(n for n in calls.body(routine) if ops.runs_model(n)):
+                    is_unseen = f in self.live and (calls.escapes(f) or not calls.callers(f))
+                    if is_unseen and isinstance(f, Function) and f not in inside:
+                        yield f
+
+    def _mark_consumers(self) -> None:
+        program, inside = self.program, self.forwards
+        self.uncovered = []
+        for node, use in self.half.uses():
+            routine, statement = program.routine(use), program.statement(use)
+            if routine in inside and routine not in self.hosts:
+                continue
+            if not self.half.needs_autocast(node, use) or self.runs.is_off(use):
+                continue
+            if routine in self.hosts:
+                leading = [(statement, use)] if use in self._candidates.get(statement, ()) else []
+            else:
+                leading = [pair for pair in self._helper_calls if routine in self._below(pair[1])]
+            leading = [(caller, reason) for caller, reason in leading if self._can_mark(caller)]
+            for caller, reason in leading:
+                if reason not in self.marks.setdefault(caller, []):
+                    self.marks[caller].append(reason)
+            is_torch = self.ops.name(use) or self.ops.models.callee(use)
+            if is_torch and not leading and routine in self.live and routine not in self.hosts:
+                self.uncovered.append(node)
+
+    @cached_property
+    def _helper_calls(self) -> list[tuple[ast.stmt, ast.expr]]:
+        return [
+            (statement, node)
+            for statement, nodes in self._candidates.items()
+            for node in nodes
+            if self.calls.may_run(node) and not self._is_entered(node)
+        ]
+
+    def _list_below(self, node: ast.expr) -> frozenset[Code]:
+        return frozenset(self.calls.below([node]))

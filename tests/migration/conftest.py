@@ -1,1 +1,0 @@
-from tests.devices import device  # noqa: F401
