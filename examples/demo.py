@@ -20,10 +20,10 @@ def run(command: str, folder: str) -> int:
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(SCRIPT, folder)
-        for command in ("amp-migrate check .", "amp-migrate --diff --device-type cpu ."):
+        for command in ("amp-migrate check .", "amp-migrate --diff ."):
             if (status := run(command, folder)) not in (0, 1):  # 1 says that there were findings.
                 return status
-        return run(f"amp-migrate verify --device-type cpu -- python {SCRIPT.name} --fp16", folder)
+        return run(f"amp-migrate verify -- python {SCRIPT.name} --fp16", folder)
 
 
 if __name__ == "__main__":

@@ -19,19 +19,19 @@ def pairs(count, rows=16, length=12):
     for _ in range(count):
         waves = torch.cat([time.sin().expand(rows, -1), time.cos().expand(rows, -1)])
         is_real = (torch.rand(rows) > 0.2).float()  # the other rows are padding
-        yield waves + torch.randn(2 * rows, length), is_real
+        yield (waves + torch.randn(2 * rows, length)).cuda(), is_real.cuda()
 
 
 def train(args):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(12, 32), nn.GELU(), nn.Linear(32, 2))
+    model = nn.Sequential(nn.Linear(12, 32), nn.GELU(), nn.Linear(32, 2)).cuda()
     criterion = nn.CrossEntropyLoss(reduction="none")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5)
     if args.fp16:
         model, optimizer = amp.initialize(model, optimizer, opt_level="O1", verbosity=0)
 
     for index, (inputs, mask) in enumerate(pairs(args.steps * args.accumulate), start=1):
-        labels = torch.arange(2).repeat_interleave(len(mask))
+        labels = torch.arange(2, device=inputs.device).repeat_interleave(len(mask))
         losses = criterion(model(inputs), labels)
         sines, cosines = torch.split(losses, len(mask))
         sines *= mask

@@ -43,6 +43,14 @@ def install(change: Change) -> None:
     casting = {op: functools.partial(_cast_arguments, rule) for op, rule in casts.items()}
     private.allow_overrides(kernels.register("cuda", casting, change))
 
+    # A scaler for the CPU refuses a new scale that claims to be on the GPU, but takes a number.
+    update = torch.amp.GradScaler.update
+
+    def update_with_number(scaler: torch.amp.GradScaler, new_scale: Any = None) -> None:
+        update(scaler, new_scale.item() if isinstance(new_scale, Tensor) else new_scale)
+
+    change.replace(torch.amp.GradScaler, "update", update_with_number)
+
 
 def _is_eligible(tensor: Tensor) -> bool:
     return tensor.dtype is not torch.float64

@@ -51,10 +51,10 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if length == 1 and (start := _other_program(program[0])):
             return _become([*start, *program[1:]])
-        if sys.flags.ignore_environment or sys.flags.no_site:
+        if sys.flags.no_site:
             print(
-                "amp_shim: the launcher needs PYTHONPATH and the site module, which -E, -I and -S "
-                "turn off. Drop the option, or call amp_shim.install() at the top of the program.",
+                "amp_shim: the launcher needs the site module, which -S turns off. "
+                "Drop the option, or call amp_shim.install() at the top of the program.",
                 file=sys.stderr,
             )
             return 2

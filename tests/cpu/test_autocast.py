@@ -86,6 +86,15 @@ def test_the_scaler_skips_an_overflow_and_then_steps():
     assert seen == [(1.0, 32768.0), (0.5, 32768.0)]
 
 
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+@under_cpu
+def test_a_scaler_takes_a_tensor_as_its_new_scale(device_type):
+    scaler = torch.amp.GradScaler(device_type)
+    scaler.scale(torch.ones(()).cuda())
+    scaler.update(torch.tensor(8.0))
+    assert scaler.get_scale() == 8
+
+
 @under_cpu
 def test_the_cache_of_weights_goes_stale_as_it_does_on_a_gpu():
     weight, x = nn.Parameter(torch.ones(1, 1)), torch.ones(1, 1)

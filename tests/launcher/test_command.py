@@ -97,7 +97,7 @@ def test_help(capsys):
 def test_refuses_an_interpreter_that_would_ignore_the_hook(monkeypatch, capsys):
     monkeypatch.setattr(command, "_become", None)
     with monkeypatch.context() as patch:
-        patch.setattr(sys, "flags", SimpleNamespace(ignore_environment=1, no_site=0))
+        patch.setattr(sys, "flags", SimpleNamespace(no_site=1))
         status = command.main(["train.py"])
     assert status == 2
     assert "amp_shim.install()" in capsys.readouterr().err
