@@ -1,9 +1,10 @@
 """Measure `amp-migrate check` on any tree, in CPU time.
 
-    python benchmarks/migrate_speed.py TREE [--hook FILE ...] [--repeats N]
+    python benchmarks/migrate_speed.py TREE [--hook FILE ...] [--pyupgrade] [--repeats N]
 
     check  `amp-migrate check --jobs 1 TREE`, as a ratio to reading and `ast.parse` of the same
-           Python files. Notebooks are left out on both sides.
+           Python files. Notebooks are left out on both sides. With --pyupgrade, also as a ratio to
+           that tool, which must be installed, on a copy of the files.
     hook   `amp-migrate check --select VIEW FILE ...`, which the `inplace-view-ops` hook runs, and
            the same with all rules.
 
@@ -15,6 +16,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -52,7 +54,7 @@ def report(name: str, values: list[float], unit: str) -> None:
     print(f"{name:20}{statistics.median(values):7.2f}{unit}  {spread}", flush=True)
 
 
-def on_tree(tree: Path, scratch: Path, repeats: int) -> None:
+def on_tree(tree: Path, scratch: Path, repeats: int, with_pyupgrade: bool) -> None:
     targets = (path for project in discovery.projects([tree]) for path in project.targets)
     files = sorted(path for path in targets if path.suffix == ".py" and path.is_file())
     listing = scratch / "files.txt"
@@ -60,9 +62,19 @@ def on_tree(tree: Path, scratch: Path, repeats: int) -> None:
     print(f"{len(files)} files, Python {sys.version.split()[0]}")
     check = TOOL, "check", "--jobs", "1", "--exclude", "*.ipynb", tree
     parse = sys.executable, "-c", PARSE_ALL, listing
-    pairs = [(seconds(*check), seconds(*parse)) for _ in range(repeats)]
-    report("ast.parse", [theirs for _, theirs in pairs], " s")
-    report("check / ast.parse", [ours / theirs for ours, theirs in pairs], " x")
+    baselines = {"ast.parse": lambda: seconds(*parse)}
+    if with_pyupgrade:
+        baselines["pyupgrade"] = lambda: pyupgrade(files, scratch)
+    rounds = [(seconds(*check), {n: run() for n, run in baselines.items()}) for _ in range(repeats)]
+    for name in baselines:
+        report(name, [theirs[name] for _, theirs in rounds], " s")
+        report(f"check / {name}", [ours / theirs[name] for ours, theirs in rounds], " x")
+
+
+def pyupgrade(files: list[Path], scratch: Path) -> float:
+    """It has no mode that only reports."""
+    copies = [shutil.copyfile(file, scratch / f"{index}.py") for index, file in enumerate(files)]
+    return seconds(sys.executable, "-c", "import pyupgrade._main as m; m.main()", *copies)
 
 
 def main() -> None:
@@ -71,6 +83,7 @@ def main() -> None:
     )
     parser.add_argument("tree", type=Path, metavar="TREE")
     parser.add_argument("--hook", type=Path, nargs="+", default=[], metavar="FILE")
+    parser.add_argument("--pyupgrade", action="store_true")
     parser.add_argument("--repeats", type=int, default=3, metavar="N")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,7 +91,7 @@ def main() -> None:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ["PYTHONPYCACHEPREFIX"] = str(Path(scratch, "bytecode"))
         seconds(TOOL, "check", __file__)
-        on_tree(arguments.tree.resolve(), Path(scratch), arguments.repeats)
+        on_tree(arguments.tree.resolve(), Path(scratch), arguments.repeats, arguments.pyupgrade)
         for name, options in (("hook, views", ["--select", "VIEW"]), ("hook, all rules", [])):
             command = TOOL, "check", *options, *arguments.hook
             if arguments.hook:

@@ -55,6 +55,8 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
             yield module.finding(statement, CODE, _message(*gone.values()), fix)
     for node in (node for word in _LAST_PARTS for node in module.named(word)):
         name = program.qualified(node) if isinstance(node, ast.Attribute) else ""
+        if name in removed.STUBS and not module.call_of(node):
+            continue
         is_whole = program.qualified(module.parent(node) or node) not in removed.NAMES
         if name in removed.NAMES and is_whole and _is_reached(program, node, name):
             fix = _fix(module, _use_edits(program, node, name), name)

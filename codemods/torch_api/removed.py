@@ -67,6 +67,8 @@ ADVICE = {
     "torch.utils.serialization.load_lua": "the torchfile package",
 }
 NAMES = MOVED.keys() | VALUES.keys() | ADVICE.keys()
+#: Those that are still there to be named, and raise when they are called.
+STUBS = frozenset(f"torch.{n}" for n in "cholesky eig lstsq matrix_rank qr solve symeig".split())
 #: Functions whose name now belongs to a module.
 NOT_CALLABLE = {"torch.fft": "torch.fft.fftn, which takes a complex tensor"}
 

@@ -119,13 +119,22 @@ def imports_by_name(program: Program, module: Module) -> Iterator[tuple[ast.Call
     """Each ``import_module("amp_C")`` and the like that the program cannot do without."""
     names = (node for word in ("import_module", "__import__") for node in spelled(module, word))
     for call in filter(None, map(module.call_of, names)):
-        guard, given = guard_of(program, call), argument(call, "name", 0)
-        if given is None or (guard and not stops(program, guard.fallback)):
+        given = argument(call, "name", 0)
+        if given is None or _may_fail(program, call):
             continue
         for source in program.nearby.cached(Calls).sources(given):
             name = str(source.value) if isinstance(source, ast.Constant) else ""
             if catalogue.is_apex(name) and not program.project.locate(module.path, name):
                 yield call, name
+
+
+def _may_fail(program: Program, call: ast.Call) -> bool:
+    """Whether a fallback stands around it, or around a use of its function or class."""
+    module = program.module(call)
+    owners = (o for o in module.ancestors(call) if isinstance(o, ast.ClassDef | Function))
+    places = [call, *(use for owner in owners for use in module.named(owner.name))]
+    guards = filter(None, (guard_of(program, place) for place in places))
+    return any(not stops(program, guard.fallback) for guard in guards)
 
 
 def _ties(program: Program, item: Import) -> set[object]:
