@@ -28,10 +28,13 @@ def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
+#: It is copied into users' projects as text.
+ADDED = ROOT / "codemods" / "migration" / "native" / "added" / "mixed_precision.py"
 FILES = {
     module_name(path): path
     for package in ("amp_shim", "codemods")
     for path in sorted((ROOT / package).rglob("*.py"))
+    if path != ADDED
 }
 
 
@@ -87,6 +90,11 @@ def test_a_library_has_its_place(library, users):
     found = importers(library, within="codemods")
     assert found
     assert [n for n in found if not any(inside(n, f"codemods.{user}") for user in users)] == []
+
+
+def test_the_added_module_is_never_imported():
+    assert ADDED.is_file()
+    assert importers(module_name(ADDED.parent / "__init__"), within="codemods") == set()
 
 
 def test_every_part_has_a_layer():
