@@ -1,11 +1,12 @@
 """A few numbers that stand for a tensor. All work is on the host, to leave the device's memory."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
-_LENGTH, _CHUNK = 16, 2**18
+_LENGTH, _CHUNK = 16, 2**16
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -15,7 +16,9 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor))
+    """In chunks, since the CPU's float32 sum is off by 0.1% for 30 million terms."""
+    chunks = tensor.reshape(-1).split(_CHUNK)
+    return math.hypot(*(float(torch.linalg.vector_norm(chunk)) for chunk in chunks))
 
 
 def sketch(tensor: Tensor) -> Tensor:
@@ -24,9 +27,9 @@ def sketch(tensor: Tensor) -> Tensor:
     total = torch.zeros(_LENGTH, dtype=torch.float64, device="cpu")
     for chunk in values.reshape(-1).split(_CHUNK):
         signed = chunk.double() * _signs()[: len(chunk)]
-        whole, rest = divmod(len(chunk), _LENGTH)
-        total += signed[: whole * _LENGTH].view(whole, _LENGTH).sum(0)
-        total[:rest] += signed[whole * _LENGTH :]
+        if rest := -len(chunk) % _LENGTH:
+            signed = torch.cat([signed, signed.new_zeros(rest)])
+        total += signed.view(_LENGTH, len(signed) // _LENGTH).sum(1)
     return total
 
 
