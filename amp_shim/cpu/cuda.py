@@ -29,20 +29,24 @@ def install(change: Change) -> None:
     change.replace(torch.cuda, "is_available", lambda: False)
     change.replace(torch.cuda, "device_count", lambda: 0)
     change.replace(torch.cuda, private.START_CUDA, _refuse)
+    # Dropout draws from the CPU's generator, so that is the one to save and to restore.
+    # Seeding it is left to `torch.manual_seed`, or the order of the data would change.
+    change.replace(torch.cuda, "get_rng_state", lambda device=None: torch.get_rng_state())
+    change.replace(torch.cuda, "set_rng_state", _set_rng_state)
     # Whose autocast a recomputed block gets back, where no argument is on an accelerator.
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("cuda")
 
     gpu.show(torch.cuda, _stand_ins())
     gpu.show(torch.cuda.nvtx, dict.fromkeys(["mark", "range_push", "range_pop"], _gives(None)))
     gpu.show(torch.version, {"cuda": torch.version.cuda or _CUDA_VERSION})
-    gpu.show(torch, {"Generator": _Generator})
+    gpu.show(torch, {"Generator": gpu.StandInClass.of(torch.Generator, _generator)})
     change.replace(torch.backends.cudnn.m, "version", _gives(_CUDNN_VERSION))  # type: ignore[attr-defined]
 
 
 def _stand_ins() -> dict[str, Any]:
     stream = _Stream()
     return {
-        **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _TYPES},
+        **{f"{name}Tensor": _tensor_type(f"{name}Tensor") for name in _TYPES},
         **dict.fromkeys(_NO_EFFECT, _gives(None)),
         "is_available": _gives(True),
         "is_bf16_supported": _gives(True),
@@ -60,12 +64,9 @@ def _stand_ins() -> dict[str, Any]:
         "stream": contextlib.nullcontext,
         "current_stream": _gives(stream),
         "default_stream": _gives(stream),
-        # Dropout draws from the CPU's generator, so that is the one to save and to restore.
-        # Seeding it is left to `torch.manual_seed`, or the order of the data would change.
+        "memory_summary": _gives(""),
         "initial_seed": torch.initial_seed,
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "set_rng_state": _set_rng_state,
         "set_rng_state_all": lambda new_states: _set_rng_state(new_states[0]),
     }
 
@@ -75,7 +76,7 @@ def _gives(value: object) -> Callable[..., Any]:
 
 
 def _refuse() -> NoReturn:
-    raise gpu.refusal("This call")
+    raise RuntimeError("This call needs a real GPU, and amp-shim --cpu only stands in for one.")
 
 
 def _device_count() -> int:
@@ -134,13 +135,13 @@ class _Stream(contextlib.nullcontext[None]):
         return event
 
 
-class _AnyGenerator(type):
-    def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        return torch.Generator(gpu.replaced(device))
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch.Generator)
+def _generator(device: Any = "cpu") -> torch.Generator:
+    return torch.Generator(gpu.replaced(device))
 
 
-class _Generator(metaclass=_AnyGenerator):
-    """``torch.Generator``, whose constructor no mode sees."""
+def _tensor_type(name: str) -> type:
+    def construct(*args: Any, device: object = None) -> Any:
+        gpu.use()
+        return getattr(torch, name)(*args)
+
+    return gpu.StandInClass.of(getattr(torch, name), construct)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -75,5 +76,21 @@ def show(module: ModuleType, stand_ins: dict[str, Any]) -> None:
     module.__class__ = type(kind.__name__, (kind,), attributes)
 
 
-def refusal(what: str) -> RuntimeError:
-    return RuntimeError(f"{what} needs a real GPU, and amp-shim --cpu only stands in for one.")
+class StandInClass(type):
+    """For a class of torch's whose constructor no mode sees. Its instances are the real one's."""
+
+    real: type
+    construct: Callable[..., Any]
+
+    @classmethod
+    def of(cls, real: type, construct: Callable[..., Any]) -> type:
+        return cls(real.__name__, (), {"real": real, "construct": construct})
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.construct(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.real)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)

@@ -126,6 +126,9 @@ def _names_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _cpu_type(kind: Any) -> Any:
+    if isinstance(kind, gpu.StandInClass):
+        gpu.use()
+        return kind.real
     if isinstance(kind, str) and kind.startswith("torch.cuda."):
         gpu.use()
         return kind.replace(".cuda", "", 1)

@@ -25,9 +25,13 @@ ONES = [
     "torch.tensor([1.0, 1.0], device='cuda')",
     "torch.ones_like(torch.zeros(2), device='cuda')",
     "torch.zeros(1).cuda().new_ones(2, device=torch.zeros(1).device)",
-    "torch.cuda.FloatTensor(2).fill_(1).cuda()",
+    "torch.cuda.FloatTensor(2, device=0).fill_(1)",
     "torch.ones(2).long().type('torch.cuda.FloatTensor')",
-    "torch.ones(2).long().type(torch.cuda.FloatTensor).cuda()",
+    "torch.ones(2).long().type(torch.cuda.FloatTensor)",
+    "nn.LayerNorm(2).type(torch.cuda.FloatTensor).weight",
+    "torch.zeros(1).new(2, device='cuda').fill_(1)",
+    "nn.utils.rnn.pack_sequence([torch.ones(2)]).cuda().data",
+    "torch.set_default_tensor_type(torch.cuda.FloatTensor) or torch.ones(2)",
     "torch.rand(2, device='cuda', generator=torch.Generator(device='cuda')).ceil()",
     "nn.LayerNorm(2).cuda().weight",
     "nn.LayerNorm(2).to(0).weight",
@@ -83,6 +87,8 @@ def test_random_state_brings_back_a_dropout_mask():
     state = torch.cuda.get_rng_state()
     mask = nn.functional.dropout(torch.ones(64).cuda())
     torch.cuda.set_rng_state(state)
+    with torch.random.fork_rng(devices=[0]):
+        torch.rand(1)
     assert torch.equal(nn.functional.dropout(torch.ones(64).cuda()), mask)
 
 
