@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from amp_shim._containers import map_items
 from amp_shim.memory import _private
 from amp_shim.memory._reach import is_library
-from amp_shim.memory._tensors import Copy, detached, is_ordinary
+from amp_shim.memory._tensors import Copy, detached, is_ordinary, replace_tensors
 
 _DEEPEST = 6
 
@@ -77,13 +77,7 @@ class Arguments:
     def restore(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A tensor that was passed twice is again one object."""
         tensors = {key: kept.restore(self._writable) for key, kept in self._copies.items()}
-
-        def thaw(value: Any, depth: int) -> Any:
-            if isinstance(value, Tensor) or depth > _DEEPEST:
-                return tensors.get(id(value), value)
-            return map_items(lambda item: thaw(item, depth + 1), value)
-
-        args, kwargs = thaw(self.frozen, 0)
+        args, kwargs = replace_tensors(self.frozen, tensors, _DEEPEST)
         return args, kwargs
 
 

@@ -38,25 +38,26 @@ def candidate(module: nn.Module) -> Candidate | None:
 
 def _survey(model: nn.Module) -> None:
     modules = list(model.modules())
-    kinds = Counter(map(_kind, modules))
-    listed = {type(a) for each in modules for a, b in _neighbours(each) if type(a) is type(b)}
-    # FSDP gathers and frees weights around each call, and must see each call once.
-    sharded = any(map(_is_sharded, modules))
     _candidates.update(dict.fromkeys(modules))
+    # FSDP gathers and frees weights around each call, and must see each call once.
+    if not any(map(_is_sharded, modules)):
+        listed = {type(a) for each in modules for a, b in _neighbours(each) if type(a) is type(b)}
+        _choose(model, type(model).__name__, Counter(map(_kind, modules)), listed)
 
-    def choose(module: nn.Module, name: str) -> bool:
-        """Take the outermost repeated modules that are no stages. Tells whether there are any."""
-        eligible = _has_work_inside(module, listed)
-        if eligible and kinds[_kind(module)] > 1 and not _is_stage(module, len(modules)):
-            _candidates[module] = Candidate(name, _kind(module), is_block=True)
-            return True
-        found = [choose(child, f"{name}.{key}") for key, child in module.named_children()]
-        if eligible and not any(found):
-            _candidates[module] = Candidate(name, _kind(module), is_block=False)
-        return any(found)
 
-    if not sharded:
-        choose(model, type(model).__name__)
+def _choose(
+    module: nn.Module, name: str, kinds: Counter[object], listed: set[type[nn.Module]]
+) -> bool:
+    """Take the outermost repeated modules that are no stages. Tells whether there are any."""
+    eligible = _has_work_inside(module, listed)
+    if eligible and kinds[_kind(module)] > 1 and not _is_stage(module, kinds.total()):
+        _candidates[module] = Candidate(name, _kind(module), is_block=True)
+        return True
+    children = module.named_children()
+    found = [_choose(child, f"{name}.{key}", kinds, listed) for key, child in children]
+    if eligible and not any(found):
+        _candidates[module] = Candidate(name, _kind(module), is_block=False)
+    return any(found)
 
 
 def _kind(module: nn.Module) -> object:

@@ -1,14 +1,12 @@
 """The last guard: a recomputed block must give the result that it gave before."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, ValuesView
 
 import torch
 from torch import Tensor
 
 from amp_shim import _torch
-from amp_shim._containers import map_items
 from amp_shim.memory._tensors import is_ordinary
 
 _SAMPLES = 256
@@ -18,19 +16,18 @@ _CPU_TOLERANCE, _TOLERANCE = 1e-5, 1e-2
 
 def fingerprint(result: object) -> list[Tensor]:
     """For each tensor, a sample that shows a change all over, and a norm that shows one in part."""
-    found: list[Tensor] = []
+    found = _values_in(result) or _values_in(getattr(result, "__dict__", None))
+    return [part for tensor in found for part in _summarise(tensor.detach())]
 
-    def collect(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return map_items(collect, value)
-        if is_ordinary(value) and value.is_floating_point() and value.itemsize > 1:
-            found.append(value.detach())
-        return value
 
-    collect(result)
-    if not found:
-        collect(getattr(result, "__dict__", None))
-    return [part for tensor in found if tensor.numel() for part in _summarise(tensor)]
+def _values_in(value: object) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        is_real = is_ordinary(value) and value.is_floating_point() and value.itemsize > 1
+        return [value] if is_real and value.numel() else []
+    items = value.values() if isinstance(value, Mapping) else value
+    if isinstance(items, list | tuple | ValuesView):
+        return [tensor for item in items for tensor in _values_in(item)]
+    return []
 
 
 def _summarise(tensor: Tensor) -> tuple[Tensor, Tensor]:

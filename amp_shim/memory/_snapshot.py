@@ -16,11 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda, cudnn
 
-from amp_shim._containers import map_items
 from amp_shim.memory import _places, _private
 from amp_shim.memory._places import Access
 from amp_shim.memory._reach import Reach
-from amp_shim.memory._tensors import detached, is_ordinary, unexpanded
+from amp_shim.memory._tensors import detached, is_ordinary, replace_tensors, unexpanded
 
 _LARGEST_COPY_BYTES = 64 * 2**20
 _LONGEST_VECTOR = 2**14
@@ -81,14 +80,9 @@ class Snapshot:
                 self._uncopied.append((tensor, version))
         self._tensors = []
 
-        def replace(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return map_items(replace, value)
-            return stand_ins.get(id(value), value)
-
-        if stand_ins:
-            for _, _, state in self._places:
-                state[:] = map(replace, state)
+        for _, _, state in self._places if stand_ins else ():
+            # Any other container is a place of its own, and must stay the same object.
+            state[:] = (replace_tensors(each, stand_ins, isinstance(each, tuple)) for each in state)
 
     def _may_have_changed(self, tensor: Tensor, version: int, copy: list[Tensor]) -> bool:
         # No counter shows what batch norm does to its statistics, and vectors cost little.

@@ -458,6 +458,21 @@ def test_an_overflow_is_not_mistaken_for_a_difference():
     assert model[0].up.weight.grad.isnan().all()
 
 
+def test_a_step_leaves_no_tensors_to_the_garbage_collector():
+    model = WithCache(*stack(Caches, 3))
+    with saving_memory():
+        loss_of(model).backward()
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            loss_of(model).backward()
+            gc.collect()
+        finally:
+            gc.set_debug(0)
+    garbage, gc.garbage[:] = gc.garbage[:], []
+    assert [each for each in garbage if type(each) is torch.Tensor] == []
+
+
 def test_passes_without_backward_keep_nothing_alive():
     class Stashes(Caches):
         def forward(self, x, **options):
