@@ -29,5 +29,5 @@ def is_installed() -> bool:
 
 
 def _after_update(*_: object) -> None:
-    if not torch.compiler.is_compiling() and not _report.has_spoken():
-        _report.say("has found no repeated blocks to recompute, outside compiled or sharded code.")
+    if not torch.compiler.is_compiling():
+        _report.tell_if_no_blocks()

@@ -38,7 +38,8 @@ def candidate(module: nn.Module) -> Candidate | None:
 
 def _survey(model: nn.Module) -> None:
     modules = list(model.modules())
-    _candidates.update(dict.fromkeys(modules))
+    for module in modules:
+        _candidates.setdefault(module, None)
     # FSDP gathers and frees weights around each call, and must see each call once.
     if not any(map(_is_sharded, modules)):
         listed = {type(a) for each in modules for a, b in _neighbours(each) if type(a) is type(b)}
@@ -55,7 +56,7 @@ def _choose(
         return True
     children = module.named_children()
     found = [_choose(child, f"{name}.{key}", kinds, listed) for key, child in children]
-    if eligible and not any(found):
+    if eligible and not any(found) and _candidates[module] is None:  # It may be in another model.
         _candidates[module] = Candidate(name, _kind(module), is_block=False)
     return any(found)
 

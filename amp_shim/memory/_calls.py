@@ -18,7 +18,7 @@ from amp_shim import _torch
 from amp_shim.memory import _blocks, _private, _report
 from amp_shim.memory._arguments import Copies
 from amp_shim.memory._obstacles import uses_transforms
-from amp_shim.memory._offload import Offloading
+from amp_shim.memory._offload import Offloading, avoid_fragmentation
 from amp_shim.memory._reach import Reach
 from amp_shim.memory._recompute import LeaveAlone, Recomputation
 
@@ -137,7 +137,10 @@ def _is_checkpointed(block: nn.Module) -> bool:
 
 
 def _offloading(model: nn.Module) -> AbstractContextManager[object]:
-    if not torch.cuda.is_initialized() or _has_hooks_for_saved_tensors():
+    if not torch.cuda.is_initialized():
+        return contextlib.nullcontext()
+    avoid_fragmentation()
+    if _has_hooks_for_saved_tensors():
         return contextlib.nullcontext()
     if type(model) not in _uses_transforms:
         _uses_transforms[type(model)] = uses_transforms(Reach(model))

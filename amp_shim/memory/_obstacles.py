@@ -10,11 +10,19 @@ from amp_shim.memory._reach import Reach, names_in
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "barrier")
 _TRANSFORMS = {"vjp", "jacrev", "hessian", "grad_and_value"}
+_BY_NAME = {
+    # What autograd saved in an earlier call then changes with it, and a recomputed tensor does not.
+    "data =": "it assigns to .data",
+    "backward": "it calls backward",
+    "register_hook": "it registers hooks on tensors",
+}
 
 
 def obstacle(block: nn.Module, reach: Reach) -> str | None:
     if reach.irreversible:
         return f"it refers to {reach.irreversible}, which cannot be put back as it was"
+    if names := reach.names & _BY_NAME.keys():
+        return _BY_NAME[min(names)]
     if uses_transforms(reach):
         return "it takes gradients with torch.func"
     if _has_other_ranks() and _communicates(reach):

@@ -1,5 +1,8 @@
 """Tensors that are saved outside the blocks wait in host memory for the backward pass."""
 
+import functools
+import os
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -20,6 +23,14 @@ _SPARE_BYTES = 2 * 2**30
 # torch keeps the pinned blocks that it has made, by size, and hands them out again.
 _blocks_made: Counter[int] = Counter()
 _blocks_in_use: Counter[int] = Counter()
+
+
+@functools.cache
+def avoid_fragmentation() -> None:
+    """Gradients would settle in the gaps that each recomputed block leaves, and split them up."""
+    is_set = any(name.endswith("_ALLOC_CONF") for name in os.environ)
+    if sys.platform == "linux" and torch.version.cuda and not is_set:
+        _private.set_allocator_settings("expandable_segments:True")
 
 
 class _Parked:

@@ -94,10 +94,23 @@ def _write_flags(weights: list[Tensor], flags: list[bool]) -> None:
         weight.requires_grad_(flag)
 
 
+def _read_filled(containers: list[Any]) -> list[Any]:
+    return [(each, access(type(each)).read(each)) for each in filter(None, containers)]
+
+
+def _write_filled(containers: list[Any], filled: list[Any]) -> None:
+    for container in containers:
+        container.clear()
+    for container, items in filled:
+        access(type(container)).write(container, items)
+
+
 def _single(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Access:
     return Access(lambda target: [get(target)], lambda target, state: put(target, *state))
 
 
+# For a list of containers that are mostly empty.
+FILLED = Access(_read_filled, _write_filled)
 VARIABLES = Access(lambda at: [at[0].get(name, _ABSENT) for name in at[1]], _write_variables)
 VALUES = Access(lambda tensor: [tensor.data, unexpanded(tensor.data).clone()], _write_values)
 REQUIRES_GRAD = Access(lambda weights: [each.requires_grad for each in weights], _write_flags)

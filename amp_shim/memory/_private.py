@@ -42,6 +42,12 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_allocator_settings(settings: str) -> None:
+    """The public way is an environment variable, which torch may have read already."""
+    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    (newer or torch.cuda.memory._set_allocator_settings)(settings)
+
+
 def hide_from_compiler(function: Callable[..., Any]) -> None:
     """Have ``torch.compile`` start at the functions that this one calls, as for torch's own.
 

@@ -10,7 +10,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     return functools.lru_cache(4096)(function)
 
 
+@functools.cache
 def is_library(module_name: str | None) -> bool:
     """These keep no state for a block but their generators, so their code is not followed."""
     return (module_name or "").partition(".")[0] in _LIBRARIES
@@ -47,10 +48,12 @@ class Reach:
         self.scripts: list[object] = []
         # Whatever has contents that can change: containers, classes, cells, arrays, generators.
         self.holders: list[object] = []
+        # Most containers are unused registries, which are quicker to check all at once.
+        self.empty: list[object] = []
         # Modules of Python, of whose variables only those in `variables` matter.
         self.namespaces: dict[int, dict[str, Any]] = {}
         self.variables: dict[int, set[str]] = {}
-        # Every global and attribute that the code names.
+        # Every global and attribute that the code names, and "x =" for an attribute x it assigns.
         self.names = {"forward", "__call__"}
         # Something that cannot be put back as it was, as a phrase.
         self.irreversible: str | None = None
@@ -101,6 +104,12 @@ class Reach:
 
     def _irreversible(self, value: object) -> None:
         self.irreversible = f"an object of type {type(value).__name__}"
+
+    def _plain_container(self, container: Any) -> None:
+        if container:
+            self._container(container)
+        else:
+            self.empty.append(container)
 
     def _container(self, container: Any) -> None:
         if not isinstance(container, tuple | frozenset):
@@ -163,6 +172,8 @@ class Reach:
 
 @by_class
 def _visitor(cls: type) -> Callable[[Reach, Any], None] | None:
+    if cls in (dict, OrderedDict, list, set):
+        return Reach._plain_container
     wrappers = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property)
     visitors: list[tuple[Any, Callable[[Reach, Any], None] | None]] = [
         ((*_CONSTANT, *weakref.ProxyTypes), None),
@@ -205,7 +216,9 @@ def slots_of(cls: type) -> list[str]:
 def names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
     """All the names in a function and in those nested in it, and the globals among them."""
     names = set(code.co_names)
-    variables = {op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
+    ops = list(dis.get_instructions(code))
+    names.update(f"{op.argval} =" for op in ops if op.opname == "STORE_ATTR")
+    variables = {op.argval for op in ops if op.opname.endswith("_GLOBAL")}
     for nested in code.co_consts:
         if isinstance(nested, types.CodeType):
             names |= names_in(nested)[0]

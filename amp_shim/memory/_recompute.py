@@ -1,6 +1,8 @@
 """One call of a block under torch's checkpointing, made safe to run twice."""
 
 import contextvars
+import copy
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
@@ -38,7 +40,10 @@ class Recomputation:
         copies: Copies,
     ) -> None:
         """``call`` takes the block and its arguments. Raises ``LeaveAlone``."""
-        self._arguments = Arguments(*arguments, copies)
+        try:
+            self._arguments = Arguments(*arguments, copies)
+        except (TypeError, AttributeError, NotImplementedError, copy.Error) as error:
+            raise LeaveAlone(f"its arguments cannot be copied ({type(error).__name__})") from None
         if not self._arguments.tensors:  # As when torch.fx traces it.
             raise LeaveAlone
         reach = Reach(block, self._arguments.frozen, _private.global_forward_hooks())
@@ -76,7 +81,7 @@ class Recomputation:
 
     def _run_again(self) -> None:
         if self._snapshot.is_stale():
-            self._fail("its weights have been changed in place since")
+            _fail(self._name, "a weight or a large buffer has been changed in place")
         args, kwargs = self._arguments.restore()
         if self._fingerprint is None:  # The block itself is taking a gradient.
             self._call(self._block, *args, **kwargs)
@@ -86,21 +91,20 @@ class Recomputation:
         except Exception as error:
             if isinstance(error, MemoryError) or "memory" in str(error):
                 raise
-            self._fail("it took another path the second time", error)
-        _guard.compare(
-            self._fingerprint,
-            _guard.fingerprint(result),
-            lambda: self._fail("it gave another result the second time"),
-        )
+            _fail(self._name, "it took another path the second time", error)
+        # The comparison may wait for the end of the pass, and must not keep this call's inputs.
+        fail = functools.partial(_fail, self._name, "it gave another result the second time")
+        _guard.compare(self._fingerprint, _guard.fingerprint(result), fail)
         _save_last_tensor()
-        self._fail("it took another path the second time")
+        _fail(self._name, "it took another path the second time")
 
-    def _fail(self, reason: str, cause: Exception | None = None) -> NoReturn:
-        raise RecomputationError(
-            f"--save-memory cannot recompute {self._name} for the backward pass: {reason}. Its "
-            "gradients would be wrong. Run without --save-memory, or keep what the block depends "
-            "on unchanged between its forward and backward passes."
-        ) from cause
+
+def _fail(block: str, reason: str, cause: Exception | None = None) -> NoReturn:
+    raise RecomputationError(
+        f"--save-memory cannot recompute {block} for the backward pass: {reason}. Its gradients "
+        "would be wrong. Run without --save-memory, or keep what the block depends on unchanged "
+        "between its forward and backward passes."
+    ) from cause
 
 
 def _save_last_tensor() -> None:

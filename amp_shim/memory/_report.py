@@ -14,8 +14,9 @@ def say(text: str, topic: Hashable = None) -> None:
         print(f"amp_shim: --save-memory {text}\n", end="", file=sys.stderr, flush=True)
 
 
-def has_spoken() -> bool:
-    return bool(_said)
+def tell_if_no_blocks() -> None:
+    if not any(isinstance(topic, tuple) for topic in _said):
+        say("has found no repeated blocks to recompute, outside compiled or sharded code.")
 
 
 def tell_outcome(cls: type, reason: str | None, names: list[str]) -> None:

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda, cudnn
 
+from amp_shim._containers import map_items
 from amp_shim.memory import _places, _private
 from amp_shim.memory._places import Access
 from amp_shim.memory._reach import Reach
-from amp_shim.memory._tensors import detached, is_ordinary, replace_tensors, unexpanded
+from amp_shim.memory._tensors import detached, is_ordinary, unexpanded
 
 _LARGEST_COPY_BYTES = 64 * 2**20
 _LONGEST_VECTOR = 2**14
@@ -49,7 +50,7 @@ class Snapshot:
             for key, namespace in reach.namespaces.items()
         ]
         targets += [(_places.SWITCH, pair) for pair in _SWITCHES]
-        targets.append((_places.REQUIRES_GRAD, weights))
+        targets += [(_places.FILLED, reach.empty), (_places.REQUIRES_GRAD, weights)]
         self._places = [(access, target, access.read(target)) for access, target in targets]
 
         # No counter shows a write through `.data`.
@@ -81,12 +82,10 @@ class Snapshot:
         self._tensors = []
 
         for _, _, state in self._places if stand_ins else ():
-            # Any other container is a place of its own, and must stay the same object.
-            state[:] = (replace_tensors(each, stand_ins, isinstance(each, tuple)) for each in state)
+            state[:] = (_replaced(each, stand_ins) for each in state)
 
     def _may_have_changed(self, tensor: Tensor, version: int, copy: list[Tensor]) -> bool:
-        # No counter shows what batch norm does to its statistics, and vectors cost little.
-        if tensor.numel() <= min(_LONGEST_VECTOR, max(tensor.shape, default=1)):
+        if _is_statistic(tensor):
             return True
         if _private.version(tensor) != version or not tensor.is_set_to(copy[0]):
             return True
@@ -118,14 +117,26 @@ def _put(access: Access, target: Any, state: list[Any], known: list[Any] | None)
         access.write(target, state)
 
 
+def _replaced(value: Any, stand_ins: dict[int, Tensor]) -> Any:
+    if isinstance(value, tuple):  # Any other container is a place of its own.
+        return map_items(lambda item: _replaced(item, stand_ins), value)
+    return stand_ins.get(id(value), value)
+
+
+def _is_statistic(tensor: Tensor) -> bool:
+    """No counter shows what batch norm does to its vectors, and they cost little to keep."""
+    longest = min(_LONGEST_VECTOR, max(tensor.shape, default=1))
+    return not tensor.requires_grad and tensor.numel() <= longest
+
+
 def _copy(tensor: Tensor, writes_weights: bool) -> list[Tensor] | None:
+    if not is_ordinary(tensor) or tensor.is_inference() or tensor.nbytes > _LARGEST_COPY_BYTES:
+        return None
     if isinstance(tensor, nn.Parameter):
-        wanted = writes_weights
+        wanted = writes_weights or _is_statistic(tensor)
     else:  # Of activations, only a running sum of losses is written to in place.
-        wanted = tensor.grad_fn is None or tensor.numel() == 1
-    if wanted and is_ordinary(tensor) and not tensor.is_inference():
-        return _places.VALUES.read(tensor) if tensor.nbytes <= _LARGEST_COPY_BYTES else None
-    return None
+        wanted = not tensor.requires_grad or tensor.numel() == 1
+    return _places.VALUES.read(tensor) if wanted else None
 
 
 def _global_generators(reach: Reach) -> list[object]:

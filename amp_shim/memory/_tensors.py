@@ -1,11 +1,7 @@
 """Copies of tensors that give them back exactly, since kernels round by the layout they meet."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-
-from amp_shim._containers import map_items
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -28,13 +24,6 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def detached(tensor: Tensor) -> Tensor:
     """The same memory without its graph. Autograd saves for it what it would for ``tensor``."""
     return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
-
-
-def replace_tensors(value: Any, by_id: dict[int, Tensor], depth: int) -> Any:
-    """A container in which any is replaced is a new one."""
-    if isinstance(value, Tensor) or not depth:
-        return by_id.get(id(value), value)
-    return map_items(lambda item: replace_tensors(item, by_id, depth - 1), value)
 
 
 class Copy:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.devices import CUDA
 from tests.memory.training import Block, assert_same, batch, loss_of, saving_memory, stack
 
 
@@ -137,6 +138,18 @@ def test_finds_the_blocks(program, level):
 class Draws(Block):
     def forward(self, x):
         return x + self.branch(x) * random.random()
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_inputs_are_freed_as_the_backward_pass_goes(device):
+    model, held = stack().to(device), []
+    with saving_memory():
+        for _ in range(2):
+            x = torch.randn(2**16, 8, device=device, requires_grad=True)
+            before = torch.cuda.memory_allocated()
+            x.register_hook(lambda _: held.append(torch.cuda.memory_allocated()))
+            model(x).sum().backward()
+    assert held[-1] - before < 4 * x.nbytes
 
 
 def test_data_parallel_replicas():

@@ -1,11 +1,11 @@
 """Saved tensors in host memory. On the CPU the same hooks run, and copy to where they were."""
 
 import contextlib
-import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from amp_shim.memory import _host, _offload
 from tests.devices import needs_gpu
@@ -48,9 +48,9 @@ def test_frees_the_original_and_then_the_copy(device, parked):
     with _offload.Offloading(device):
         hidden = torch.ones(ROWS, 64, requires_grad=True).exp()
         loss = hidden.sum()
-    original = weakref.ref(hidden.untyped_storage())
+    original = StorageWeakRef(hidden.untyped_storage())
     del hidden
-    assert original() is None
+    assert original.expired()
     assert _offload._blocks_in_use.total() == 1
     loss.backward()
     assert _offload._blocks_in_use.total() == 0
@@ -126,6 +126,7 @@ def test_recurrent_layers_on_cuda(level):
         said = assert_same(lambda: (stack(Recurrent), forward), level)
     assert "alone: cuDNN" in said
     assert "in host memory" in said
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
 @needs_gpu

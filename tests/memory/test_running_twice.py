@@ -95,6 +95,7 @@ def count_in_global(_):
         (count_in_attribute, {"count": int}),
         (count_in_attribute, {"count": lambda: torch.zeros(())}),
         (count_in_item, {"count": lambda: [0]}),
+        (count_in_item, {"count": lambda: nn.Parameter(torch.zeros(1), requires_grad=False)}),
         (count_in_item, {"count": lambda: np.zeros(1)}),
         (count_in_item, {"count": lambda: torch.zeros(1)}),
         (count_in_class, {}),
@@ -177,7 +178,6 @@ def with_layer(wrap):
         with_layer(nn.utils.parametrizations.spectral_norm),
         with_layer(nn.utils.weight_norm),
         with_layer(lambda _: nn.LazyLinear(64)),
-        OldSpectralNorm,
         Codebook,
         Decays,
     ],
@@ -332,6 +332,24 @@ class WithCache(nn.Sequential):
         return x
 
 
+@dataclasses.dataclass
+class State:
+    x: torch.Tensor
+
+
+class UpdatesState(Block):
+    def forward(self, state):
+        state.x += self.branch(state.x) / 8
+
+
+class WithState(nn.Sequential):
+    def forward(self, x):
+        state = State(x)
+        for block in self:
+            block(state)
+        return state.x
+
+
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
@@ -339,6 +357,7 @@ class WithCache(nn.Sequential):
         (CallerWrites, Block),
         (Dense, TakesList),
         (WithCache, Caches),
+        (WithState, UpdatesState),
     ],
 )
 def test_arguments_that_change(model, kind):
@@ -407,6 +426,9 @@ def with_printing_hook():
         (lambda: scaled_by(lambda _: 1, table=lambda: [0] * 10**5), "a great many objects"),
         (lambda: scaled_by(lambda _: torch.func.grad(torch.sin)(torch.ones(()))), "torch.func"),
         (lambda: stack(with_layer(torch.jit.script)), "TorchScript"),
+        (lambda: (stack(OldSpectralNorm), lambda m: loss_of(m) + loss_of(m)), "assigns to .data"),
+        (lambda: scaled_by(lambda self: self.up.bias.mean().backward() or 1), "calls backward"),
+        (lambda: scaled_by(lambda self: self.up.bias.register_hook(torch.neg) and 1), "hooks"),
         (with_printing_hook, "leaves Sequential.3 (Block) alone: its hook prints would write"),
     ],
 )
