@@ -69,8 +69,10 @@ _DIFFERENCES = {
     "layer is frozen and no optimizer is made before it; if so, use it",
     "FusedAdam": "`torch.optim.AdamW` with the same `weight_decay` is the same only if the weights "
     "are float32, each gets a gradient in every step, and no checkpoint of apex's is loaded",
+    "FusedLayerNorm": "`nn.LayerNorm` is the same if no code picks layers by their class",
     "FusedSGD": "`torch.optim.SGD` is the same only if the weights are float32, and `zero_grad` "
     "is given `set_to_none=False`",
+    "SyncBatchNorm": "on a GPU, `nn.SyncBatchNorm` is the same if no code picks layers by class",
     "to_python_float": "for a tensor, `item()` is the same",
 }
 
@@ -127,8 +129,8 @@ def _earlier_reasons(module: Module, program: Program, options: Options) -> Iter
 def _reason(part: str, obstacle: Obstacle | None, options: Options) -> str:
     name = catalogue.split(part)[1] or part
     message = f"the project needs amp-shim at run time for {name}"
-    if why := obstacle or _DIFFERENCES.get(name):
-        message += f": {why}"
+    if why := [str(reason) for reason in (obstacle, _DIFFERENCES.get(name)) if reason]:
+        message += f": {'; '.join(why)}"
     if not options.supports(2, 4):
         message += "; amp-shim needs torch 2.4, which is newer than the target"
     return message

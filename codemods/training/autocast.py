@@ -139,7 +139,8 @@ class Autocast:
             values = map(
                 self.program.assigned, self.program.definitions(getattr(item, "func", item))
             )
-            for part in (part for value in (item, *filter(None, values)) for part in parts(value)):
+            meanings = (*self._returned(item), item, *filter(None, values))
+            for part in (part for value in meanings for part in parts(value)):
                 if not isinstance(part, ast.Call | ast.Name | ast.Attribute):
                     continue
                 name = self.program.qualified(getattr(part, "func", part))
@@ -159,6 +160,14 @@ class Autocast:
                 ):
                     return Region(node, is_on=False)
         return None
+
+    def _returned(self, item: ast.expr) -> list[ast.expr]:
+        """What the project's own ``autocast()`` gives, if it does nothing else."""
+        if isinstance(item, ast.Call) and "autocast" in last_name(item):
+            match self.calls.targets(item):
+                case [ast.FunctionDef(body=[ast.Return(ast.Call() as value)])]:
+                    return [value]
+        return []
 
     def _autocast(self, node: ast.With | Function, call: ast.Call, name: str) -> Region:
         is_old = name.startswith(("torch.cuda.", "torch.cpu."))

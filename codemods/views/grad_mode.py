@@ -20,14 +20,11 @@ def of_context(
 ) -> bool | None:
     """Whether a context manager or a decorator turns gradients on or off; None for neither."""
     func = node.func if isinstance(node, ast.Call) else node
-    name = last_name(func)
-    if isinstance(func, ast.Name):
-        name = program.qualified(func).rpartition(".")[2] or name
+    name = program.qualified(func).rpartition(".")[2] or last_name(func)
     if name in ("no_grad", "once_differentiable", "enable_grad"):
         return name == "enable_grad"
-    operators = map(program.qualified, getattr(node, "args", ()))
     is_op = name in ("custom_op", "impl") and program.qualified(func).startswith("torch.")
-    if is_op or any(op.startswith("torch.ops.aten.") for op in operators):
+    if is_op or any(".ops.aten." in program.qualified(a) for a in getattr(node, "args", ())):
         return False  # The kernel of an operator runs below autograd.
     if name not in ("inference_mode", "set_grad_enabled"):
         return None

@@ -161,6 +161,6 @@ opt.step()
 """
     result = harness.fix(tmp_path, {"train.py": f"import os, torch\n{guard}{loop}"}, "APEX")
     assert guard in result.files["train.py"]
-    assert "GradScaler" in result.files["train.py"]
+    assert "scale_loss" not in result.files["train.py"]
     [left] = result.remaining
     assert "its handler does other work" in left.message

@@ -38,7 +38,7 @@ _NAMES = {
     "fp16_utils.fp16_optimizer": "FP16_Optimizer",
     "fp16_utils.fp16util": _FP16_HELPERS,
     "fp16_utils.loss_scaler": "DynamicLossScaler LossScaler to_python_float",
-    "multi_tensor_apply": "multi_tensor_applier",
+    "multi_tensor_apply": "MultiTensorApply multi_tensor_applier",
     "normalization": "FusedLayerNorm FusedRMSNorm",
     "normalization.fused_layer_norm": "FusedLayerNorm FusedRMSNorm",
     "optimizers": "FP16_Optimizer FusedAdagrad FusedAdam FusedLAMB FusedNovoGrad FusedSGD",
