@@ -140,11 +140,12 @@ def _offloading(model: nn.Module) -> AbstractContextManager[object]:
     if not torch.cuda.is_initialized():
         return contextlib.nullcontext()
     avoid_fragmentation()
-    if _has_hooks_for_saved_tensors():
-        return contextlib.nullcontext()
     if type(model) not in _uses_transforms:
         _uses_transforms[type(model)] = uses_transforms(Reach(model))
-    return contextlib.nullcontext() if _uses_transforms[type(model)] else Offloading()
+    if _uses_transforms[type(model)] or _has_hooks_for_saved_tensors():
+        _report.say("uses no host memory under torch.func or other hooks for saved tensors.")
+        return contextlib.nullcontext()
+    return Offloading()
 
 
 def _has_hooks_for_saved_tensors() -> bool:

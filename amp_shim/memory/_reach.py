@@ -195,8 +195,11 @@ def _visitor(cls: type) -> Callable[[Reach, Any], None] | None:
     for kinds, visit in visitors:
         if issubclass(cls, kinds):
             return visit
-    has_members = cls.__dictoffset__ or slots_of(cls)
-    return Reach._object if has_members and not cls.__module__.startswith("torch._") else None
+    if cls.__dictoffset__ or slots_of(cls):
+        return None if cls.__module__.startswith("torch._") else Reach._object
+    # A type written in C, whose contents are out of sight.
+    is_mutable = any(hasattr(cls, name) for name in ("append", "put_nowait", "update", "write"))
+    return Reach._irreversible if is_mutable else None
 
 
 def _numpy_types() -> list[type]:

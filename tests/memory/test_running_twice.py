@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import os
+import queue
 import random
 import threading
 import types
@@ -423,6 +424,7 @@ def with_printing_hook():
     [
         (lambda: scaled_by(lambda self: next(self.ticks) % 2, ticks=itertools.count), "type count"),
         (lambda: scaled_by(lambda self: self.log.write("x"), log=io.StringIO), "type StringIO"),
+        (lambda: scaled_by(lambda self: self.out.put(0) or 1, out=queue.SimpleQueue), "Queue"),
         (lambda: scaled_by(lambda _: 1, table=lambda: [0] * 10**5), "a great many objects"),
         (lambda: scaled_by(lambda _: torch.func.grad(torch.sin)(torch.ones(()))), "torch.func"),
         (lambda: stack(with_layer(torch.jit.script)), "TorchScript"),
