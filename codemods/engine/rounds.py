@@ -13,7 +13,7 @@ from codemods.engine.outcome import Result
 from codemods.files.notebook import file_of
 from codemods.files.source import Source
 from codemods.findings import FileError, Finding
-from codemods.program.program import Program
+from codemods.program.program import closure
 from codemods.rules import is_note
 
 # One fix can uncover or hold back another.
@@ -58,7 +58,10 @@ class Rounds:
             changed = {source.path for source in applied.sources}
             if not changed:
                 return changed
-            stale = set(Program(self._project, changed).paths) & self._project.targets
+            # What a changed file imports matters only if that has changed too, and needs tidying.
+            imported = filter(self._project.original, closure(changed, self._project.imported_by))
+            stale = {*closure(changed, self._project.importers_of), *imported}
+            stale &= self._project.targets
             stale |= {path for path, checked in self._checked.items() if checked.findings}
         self._checked |= self._checker.files(stale)
         return changed

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
+from codemods.files.notebook import is_notebook
 from codemods.program.module import Module
 from codemods.program.names import resolve
 from codemods.program.notebooks import sharing_variables
@@ -37,6 +38,14 @@ def is_used_outside(project: Project, module: Module, binding: ast.AST) -> bool:
         return True
     is_looked_up = name[0].isupper() and _is_looked_up(project, module)
     return is_looked_up or any(importers(project, module.path, name))
+
+
+def is_read_elsewhere(program: Program, tree: ast.Module, name: str) -> bool:
+    """Whether a function, another file or a notebook's later cell may read a global."""
+    module = program.module(tree)
+    if is_notebook(module.path) or any(map(module.function, module.named(name))):
+        return True
+    return any(is_used_outside(program.project, module, b) for b in module.bindings(name, tree)[:1])
 
 
 def is_unused(program: Program, alias: ast.alias) -> bool:

@@ -111,6 +111,9 @@ def _reaches_pole(program: Program, node: ast.expr) -> bool:
                     return True
             case ast.Attribute() | ast.Call() as use if last_name(use) in _POLES:
                 return True
+            case ast.Call(args=[*_, divisor]) as use if last_name(use) in ("div", "div_"):
+                if divisor is value:
+                    return True
     return False
 
 

@@ -68,7 +68,10 @@ def _models(timeline: Timeline, step: Event) -> Iterator[ast.expr]:
     calls = timeline.calls
     for made in calls.sources(step.optimizer.node) if step.optimizer else ():
         if isinstance(made, ast.Call) and calls.library(made).startswith("torch.optim."):
-            for source in calls.sources(argument(made, "params", 0) or made):
+            given = calls.sources(argument(made, "params", 0) or made)
+            groups = (g for s in given if isinstance(s, ast.List) for g in s.elts)
+            values = (value for g in groups if isinstance(g, ast.Dict) for value in g.values)
+            for source in (*given, *values):
                 if isinstance(source, ast.Call) and last_name(source) == "parameters":
                     yield from filter(None, [receiver(source)])
 

@@ -61,6 +61,8 @@ def _witness(timeline: Timeline, step: Event) -> Event | None:
     kinds = (Kind.SCALED_BACKWARD, Kind.SCALER_STEP, Kind.ZERO)
     earlier = timeline.before(step, *kinds, of=step.optimizer)
     by_scaler = timeline.all(Kind.SCALER_STEP)
+    if backward := _of_a_last_window(timeline, step):
+        return backward
     if any(timeline.exclude(step, other) for other in by_scaler):
         return None
     if any(timeline.may_be_same(other.optimizer, step.optimizer) for other in by_scaler):
@@ -74,6 +76,24 @@ def _witness(timeline: Timeline, step: Event) -> Event | None:
         plain = timeline.all(Kind.PLAIN_BACKWARD)
         has_own_loss = any(not timeline.exclude(other, backward, step) for other in plain)
         if has_own_loss or gradients.are_set_by_hand(timeline.program, timeline.module):
+            return None
+    return backward
+
+
+def _of_a_last_window(timeline: Timeline, step: Event) -> Event | None:
+    """Where the scaler steps only in some iterations, and this step takes what is left over."""
+    ends = (Kind.SCALED_BACKWARD, Kind.SCALER_STEP, Kind.ZERO)
+    backward = timeline.witness(step, timeline.before(step, *ends), Kind.SCALED_BACKWARD)
+    others = timeline.all(Kind.SCALER_STEP)
+    if not (backward and others) or any(
+        not timeline.exclude(step, unscale) for unscale in timeline.all(Kind.UNSCALE)
+    ):
+        return None
+    for other in others:
+        own = timeline.guards(other)
+        tests = [own[fact][0] for fact in own.keys() - timeline.guards(backward).keys()]
+        is_same = timeline.may_be_same(other.optimizer, step.optimizer)
+        if not (is_same and tests and all(map(timeline.varies, tests))):
             return None
     return backward
 

@@ -51,7 +51,7 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
         assert isinstance(statement, ast.Import | ast.ImportFrom)
         gone = {alias: imported[alias] for alias in statement.names if _entry(imported[alias])}
         if _is_reached(program, statement, *gone.values()):
-            fix = _fix(module, _import_edits(program, statement, gone), *gone.values())
+            fix = _fix(module, options, _import_edits(program, statement, gone), *gone.values())
             yield module.finding(statement, CODE, _message(*gone.values()), fix)
     for node in (node for word in _LAST_PARTS for node in module.named(word)):
         name = program.qualified(node) if isinstance(node, ast.Attribute) else ""
@@ -59,7 +59,7 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
             continue
         is_whole = program.qualified(module.parent(node) or node) not in removed.NAMES
         if name in removed.NAMES and is_whole and _is_reached(program, node, name):
-            fix = _fix(module, _use_edits(program, node, name), name)
+            fix = _fix(module, options, _use_edits(program, node, name), name)
             yield module.finding(node, CODE, _message(name), fix)
     for name, advice in removed.NOT_CALLABLE.items():
         for call in filter(None, map(module.call_of, spelled(module, name.rpartition(".")[2]))):
@@ -91,7 +91,9 @@ def _message(*names: str) -> str:
     return "; ".join(f"torch has removed {name}: use {new[name]}" for name in entries)
 
 
-def _fix(module: Module, edits: list[Edit], *names: str) -> Fix | None:
+def _fix(module: Module, options: Options, edits: list[Edit], *names: str) -> Fix | None:
+    if not all(options.supports(*removed.SINCE[name]) for name in names if name in removed.SINCE):
+        return None
     return Fix(f"replaced {', '.join(names)}", {module.path: edits}) if edits else None
 
 

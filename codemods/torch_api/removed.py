@@ -21,6 +21,12 @@ MOVED = {
     "torch.utils.model_zoo._download_url_to_file": "torch.hub.download_url_to_file",
     "torch.utils.model_zoo.urlparse": "urllib.parse.urlparse",
 }
+#: The release that brought a replacement, where that is later than native amp.
+SINCE = {
+    "torch._overrides": (1, 7),
+    "torch.is_deterministic": (1, 8),
+    "torch.set_deterministic": (1, 8),
+}
 #: Names with an exact replacement: the value that they had under every Python that torch supports.
 VALUES = {
     "torch._six.PY2": "False",

@@ -132,6 +132,10 @@ class Dtypes:
                 return self.of(program.assigned(node))
             case ast.Name():
                 return self._agreed(reaching(program, node))
+            case ast.Attribute(ast.Call() as call, "values") | ast.Subscript(
+                ast.Call() as call, ast.Constant(0)
+            ) if last_name(call) in ("max", "min") and not program.qualified(call.func):
+                return self.of(receiver(call))
             case ast.Attribute(value, name):
                 return self.of(value) if name in _SAME else self._agreed(self._stores(node))
             case ast.Subscript(ast.Attribute(attr="shape")):

@@ -69,8 +69,11 @@ def test_comments_and_line_ends_stay(tmp_path):
 
 def test_a_variable_at_the_top_of_a_file_may_be_read_from_outside(tmp_path):
     start = "import torch\nfrom model import net, x\n"
-    assert "a *= 2" in fixed(tmp_path, start + "y = net(x)\na, b = y.chunk(2)\na *= 2\n")
-    assert "a = a * 2" in fixed(tmp_path, start + "a, b = net(x).chunk(2)\na *= 2\n")
+    script = start + "y = net(x)\na, b = y.chunk(2)\na *= 2\n"
+    assert "a = a * 2" in fixed(tmp_path, script)
+    assert "a *= 2" in fixed(tmp_path, script + "def show():\n    print(y)\n")
+    files = {"program.py": script, "main.py": "from program import y\n"}
+    assert "a *= 2" in harness.fix(tmp_path, files, "VIEW").files["program.py"]
 
 
 def test_losses_cut_from_a_model_output_in_a_training_loop(tmp_path):

@@ -176,7 +176,9 @@ def _remove_unused(variable: _Variable, before: Module, patch: Patch) -> bool:
     program, first = patch.program, variable.bindings[0]
     module = program.module(first)
     is_ours = all(_only_imports_shim(program, node) for node in variable.bindings)
-    if _is_read(module, first) or not (is_ours or _is_read(before, variable.earlier[0])):
+    if first in program.cached(_read_bindings, module):
+        return False
+    if not (is_ours or variable.earlier[0] in program.cached(_read_bindings, before)):
         return False
     if not (is_ours or all(_can_go(program, node) for node in variable.bindings)):
         return False
@@ -195,14 +197,15 @@ def _only_imports_shim(program: Program, binding: ast.AST) -> bool:
     return guard is None or _is_empty(list(guard.fallback))
 
 
-def _is_read(module: Module, binding: ast.AST) -> bool:
-    name = bound_name(binding) or ""
-    reads = (node for node in module.named(name) if isinstance(node, ast.Name))
-    return any(
-        binding in module.bindings(name, node)
-        for node in reads
+def _read_bindings(program: Program, module: Module) -> set[ast.AST]:
+    """The nodes that bind a variable which something in the file reads."""
+    reads = (
+        node
+        for node in module.nodes(ast.Name)
         if not is_store(node) or isinstance(module.parent(node), ast.AugAssign)
     )
+    variables = {(module.scope(node).owner(node.id), node.id) for node in reads}
+    return {b for scope, name in variables if scope for b in scope.bindings.get(name, ())}
 
 
 def _is_looked_up(program: Program, binding: ast.AST) -> bool:

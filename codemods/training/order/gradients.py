@@ -47,7 +47,8 @@ def _is_measure(node: ast.AST | None) -> bool:
     if isinstance(node, ast.BinOp):
         is_square = isinstance(node.op, ast.Mult) and same(node.left, node.right)
         return is_square or isinstance(node.op, ast.Pow)
-    return last_name(node) in _MEASURES
+    is_total = last_name(node) == "sum" and last_name(getattr(node, "value", None)) == "abs"
+    return is_total or last_name(node) in _MEASURES
 
 
 def _onward(program: Program, grad: ast.AST, node: ast.AST) -> list[ast.AST]:

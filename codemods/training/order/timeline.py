@@ -119,10 +119,11 @@ class Timeline:
                 return other
         return None
 
-    def _varies(self, test: ast.expr) -> bool:
+    def varies(self, test: ast.expr) -> bool:
         """Whether a test reads something that changes from one iteration to the next."""
         program = self.program
-        sources = (s for n in parts(test) if isinstance(n, ast.Name) for s in self.calls.sources(n))
+        variables = (n for n in parts(test) if isinstance(n, ast.Name) and program.definitions(n))
+        sources = (source for node in variables for source in self.calls.sources(node))
         return any(
             program.loops(node)
             or isinstance(program.parent(node), ast.AugAssign)
@@ -141,6 +142,8 @@ class Timeline:
         if event.optimizer is None or self.all(Kind.UNKNOWN):
             return None
         earlier = self.before(event, Kind.UPDATE, *kinds, of=event.optimizer)
+        if not self.loops(event) and self.all(Kind.UPDATE) and not self._has_unseen_update:
+            earlier.append(event)  # The loop is in some caller.
         for other in (other for other in earlier if other.kind in kinds):
             between = self.events[self.events.index(other) : self.events.index(event)]
             if other == event:
@@ -157,9 +160,11 @@ class Timeline:
 
     def _loops_without_update(self, event: Event, optimizer: Reference) -> bool:
         loop = self.loops(event)[0] if self.loops(event) else None
-        if loop is None or self._is_rebound(optimizer, loop):
+        if self._is_rebound(optimizer, loop):
             return False
-        updates = [update for update in self.all(Kind.UPDATE) if loop in self.loops(update)]
+        updates = [u for u in self.all(Kind.UPDATE) if loop is None or loop in self.loops(u)]
+        if loop is None and not (updates and self.module.function(event.path[0])):
+            return False
         ours = self.guards(event)
         theirs = {
             fact: condition
@@ -168,10 +173,10 @@ class Timeline:
         }
         # A test of its own that changes may well pick the very passes that end in the update.
         own = (test for fact, (test, _) in ours.items() if fact not in theirs)
-        if any(self._varies(test) or not is_pure(test) for test in own):
+        if any(self.varies(test) or not is_pure(test) for test in own):
             return False
         skips = [test for fact, (test, _) in theirs.items() if fact not in ours]
-        is_skipped = bool(skips) and all(map(self._varies, skips))
+        is_skipped = bool(skips) and all(map(self.varies, skips))
         return is_skipped or all(self._is_asked_again(event, update) for update in updates)
 
     def _is_asked_again(self, event: Event, update: Event) -> bool:
@@ -206,11 +211,13 @@ class Timeline:
         updates = self.all(Kind.UPDATE)
         if self.all(Kind.UNKNOWN) or any(u.scaler and u.scaler.key not in others for u in updates):
             return False
-        seen, spellings = (
-            {update.path[-1] for update in updates},
-            self.scalers.spellings(self.module),
-        )
-        return not any(
+        return not self._has_unseen_update
+
+    @cached_property
+    def _has_unseen_update(self) -> bool:
+        seen = {update.path[-1] for update in self.all(Kind.UPDATE)}
+        spellings = self.scalers.spellings(self.module)
+        return any(
             self.program.call_of(node) not in seen
             and (last_name(node.value) in spellings or "scaler" in last_name(node.value).lower())
             for node in self.program.whole.attributes("update")

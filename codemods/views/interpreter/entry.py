@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 
+from codemods.program.exports import is_read_elsewhere
 from codemods.program.program import Routine
 from codemods.program.scopes import Function
 from codemods.views import grad_mode
 from codemods.views.interpreter import expressions, functions, objects, statements
 from codemods.views.interpreter.run import MAX_STEPS, Context, Run, TooLongError
-from codemods.views.values import Closure, Frame, Instance, Values, data_in, union
+from codemods.views.values import Closure, Frame, Instance, Values, data_in
 
 
 class _Interpreter(Run):
@@ -42,9 +43,9 @@ def _top_level(run: Run, tree: ast.Module) -> Values:
     frame = Frame(tree)
     run.stack.append(frame)
     run.execute(frame, tree.body)
-    # Whoever imports the file can read its variables.
-    left = (values for (owner, _), values in run.state.variables.items() if owner is frame)
-    run.use(data_in(union(*left)), tracked=False)
+    for (owner, name), values in list(run.state.variables.items()) if run.writes else ():
+        if owner is frame and data_in(values) and is_read_elsewhere(run.program, tree, name):
+            run.use(data_in(values), tracked=False)
     return ()
 
 
