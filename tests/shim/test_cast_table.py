@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import amp_shim as amp
 from amp_shim._autocast import table
-from tests.devices import CUDA
+from tests.devices import CUDA, FAKES_NEED_A_DRIVER
 from tests.shim import apex_lists
 
 HALF, FLOAT = torch.float16, torch.float32
@@ -41,6 +41,8 @@ class Tensors:
 @pytest.fixture(params=["cpu", "fake", CUDA])
 def t(request, monkeypatch):
     """Makes tensors, with the casts on."""
+    if request.param == "fake" and FAKES_NEED_A_DRIVER and "attention" in request.node.name:
+        pytest.skip("needs a CUDA driver")
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     with FakeTensorMode() if request.param == "fake" else contextlib.nullcontext():
         tensors = Tensors("cpu" if request.param == "cpu" else "cuda")

@@ -7,6 +7,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import amp_shim as amp
+from tests.devices import FAKES_NEED_A_DRIVER
 
 HALF, FLOAT = torch.float16, torch.float32
 
@@ -73,6 +74,7 @@ def test_reset_restores_the_ban_on_binary_cross_entropy(model):
         F.binary_cross_entropy(fake(4), fake(4))
 
 
+@pytest.mark.skipif(FAKES_NEED_A_DRIVER, reason="needs a CUDA driver")
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="copy_ needs a CUDA build")
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_scale_loss_stays_on_the_device(model, level):

@@ -95,7 +95,9 @@ def test_packed_sequences(kind, lengths):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_recurrent_layers_keep_small_gradients_in_bfloat16(kind):
+def test_recurrent_layers_keep_small_gradients_in_bfloat16(kind, monkeypatch):
+    # torch 2.4 takes oneDNN's LSTM also on a CPU for which that has no bfloat16.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model, x = kind(4, 4), torch.randn(3, 2, 4)
 
     def gradient():
