@@ -122,7 +122,10 @@ class Timeline:
     def varies(self, test: ast.expr) -> bool:
         """Whether a test reads something that changes from one iteration to the next."""
         program = self.program
-        variables = (n for n in parts(test) if isinstance(n, ast.Name) and program.definitions(n))
+        # What a call gives may change, and an option that comes from a star import does not.
+        has_call = any(isinstance(node, ast.Call) for node in parts(test))
+        read = (node for node in parts(test) if isinstance(node, ast.Name))
+        variables = (name for name in read if has_call or program.definitions(name))
         sources = (source for node in variables for source in self.calls.sources(node))
         return any(
             program.loops(node)
