@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 import amp_shim
 from amp_shim import _torch, amp, cpu
@@ -39,11 +40,17 @@ def install(settings: dict[str, Any]) -> None:
     _wrap(torch.autocast, "__enter__", recorder.modules.enter_autocast)
     for maker in ("__init__", "__setstate__"):
         _wrap(nn.Module, maker, recorder.modules.add)
+    _wrap(LRScheduler, "__init__", recorder.updates.add_scheduler)
+    for kind in ("norm", "value"):
+        name = f"clip_grad_{kind}_"
+        _wrap(nn.utils.clip_grad, name, functools.partial(recorder.clip, kind))
+        setattr(nn.utils, name, getattr(nn.utils.clip_grad, name))
     steps, scales = _Steps(recorder), _Scales(settings["scale"])
     _wrap(Optimizer, "__init__", steps.new_optimizer)
     _wrap(Optimizer, "__setattr__", steps.set_attribute)
     _wrap(torch.amp.GradScaler, "__init__", steps.new_scaler)
     _wrap(torch.amp.GradScaler, "scale", scales.native)
+    _wrap(torch.amp.GradScaler, "get_scale", scales.get_native)
     for wrapper in (FP16_Optimizer, amp_shim.optimizers.FP16_Optimizer):
         _wrap(wrapper, "step", steps.of_wrapper)
         _wrap(wrapper, "backward", scales.fp16_optimizer)
@@ -144,19 +151,31 @@ class _Scales:
 
     def __init__(self, start: float | None) -> None:
         self._start = start
-        self._scalers: list[object] = []
+        self._used: set[object] = set()
 
     def native(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         losses = outputs if isinstance(outputs, list | tuple) else [outputs]
         # The shim reads its own GradScaler by scaling a constant.
         if not (scaler.is_enabled() and all(getattr(loss, "grad_fn", None) for loss in losses)):
             return scale(scaler, outputs)
-        if start := self._lower_start(scaler, scaler.get_scale()):
-            scaler.load_state_dict({**scaler.state_dict(), "scale": start})
+        self._lower_native(scaler)
+        self._used.add(scaler)
         scaled = scale(scaler, outputs)
         for pair in zip(losses, scaled if losses is outputs else [scaled], strict=True):
             operations.mark(*pair, Scale(scaler.get_scale(), is_dynamic=True))
         return scaled
+
+    def get_native(self, get_scale: Callable[..., float], scaler: torch.amp.GradScaler) -> float:
+        """A script that read the scale before it was lowered would take that for an overflow."""
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if not caller.startswith(("amp_shim.", "torch.")):
+            self._lower_native(scaler)
+        return get_scale(scaler)
+
+    def _lower_native(self, scaler: torch.amp.GradScaler) -> None:
+        if self._start and scaler.is_enabled() and scaler not in self._used:
+            state = scaler.state_dict()
+            scaler.load_state_dict({**state, "scale": min(state["scale"], self._start)})
 
     def apex(
         self,
@@ -193,7 +212,7 @@ class _Scales:
 
     def _lower_start(self, scaler: object, scale: float) -> float | None:
         """The scale to give a scaler, if this is its first use and its own is too high."""
-        if self._start is None or any(scaler is known for known in self._scalers):
+        if self._start is None or scaler in self._used:
             return None
-        self._scalers.append(scaler)
+        self._used.add(scaler)
         return self._start if self._start < scale else None

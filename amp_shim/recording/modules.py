@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from amp_shim.recording.summaries import on_host, sketch
 class ModuleWatch:
     def __init__(self, on_first_call: Callable[[], None]) -> None:
         self._on_first_call = on_first_call
-        self._was_called = False
+        self._was_called = self._has_collected = False
         # Every module, in the order of their making. A moving average is often never called.
         self._all: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._pass: set[str] = set()
@@ -52,6 +53,9 @@ class ModuleWatch:
 
     def state(self, held: Container[int]) -> dict[str, list[float]]:
         """Sketches of each module's buffers, and of its weights whose ids are not ``held``."""
+        if not self._has_collected:  # Garbage would take names, and not the same in each run.
+            self._has_collected = True
+            gc.collect()
         modules = list(self._all.values())
         children = {id(child) for module in modules for child in module.children()}
         for module in modules:

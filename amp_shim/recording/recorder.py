@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import sys
 import threading
@@ -27,9 +28,10 @@ class Recorder:
         self.facts: set[str] = set()
         self.modules = ModuleWatch(self._begin)
         self.overflows = Overflows(settings["overflow"])
-        self._updates = Updates(settings["pin"], settings["seed"], self.modules.parameter_name)
+        self.updates = Updates(settings["pin"], settings["seed"], self.modules.parameter_name)
         self._meter = Meter()
         self._passes: list[dict[str, Any]] = []
+        self._clips: set[tuple[str, float]] = set()
         self._sites: dict[int, int] = {}
         self._steps = 0
         self._in_backward = self._in_update = False
@@ -69,6 +71,13 @@ class Recorder:
             self._write("stall", passes=self._passes)
             self._stop()
 
+    def clip(self, kind: str, clip: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        result = clip(*args, **kw)
+        limit = float(args[1] if len(args) > 1 else kw.get("max_norm", kw.get("clip_value", 0)))
+        if math.isfinite(limit):  # With no limit, it only measures.
+            self._clips.add((kind, limit))
+        return result
+
     def attempt(self, optimizer: object, step: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """Run something that either steps the optimizer or skips the step."""
         steps = self._steps
@@ -90,7 +99,7 @@ class Recorder:
         )
         with self._meter.holding_copies():
             with self._meter.paused():
-                end = None if is_skipped else self._updates.begin(optimizer)
+                end = None if is_skipped else self.updates.begin(optimizer)
             self._in_update = True
             try:
                 result = step(optimizer, *args, **kw)
@@ -116,12 +125,13 @@ class Recorder:
                 "step",
                 passes=self._passes,
                 update=update,
+                clips=list(self._clips),
                 line=lines.calling_line(),
                 state=self.modules.state(held),
                 **self.modules.take(),
                 **costs,
             )
-        self._passes = []
+        self._passes, self._clips = [], set()
         self._steps += 1
         if self._steps >= self._settings["steps"]:
             self._stop()

@@ -1,5 +1,6 @@
 """Measures what an optimizer is given and what it does, and pins the weights afterwards."""
 
+import weakref
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from amp_shim.recording.overflow import parameters_of
 from amp_shim.recording.summaries import norm, on_host, sketch
@@ -21,15 +23,22 @@ class Updates:
     def __init__(self, pin: bool, seed: int, name_of: Callable[[Tensor], str | None]) -> None:
         self._pin, self._name_of = pin, name_of
         self._generator = torch.Generator().manual_seed(seed)
+        self._schedulers: weakref.WeakSet[LRScheduler] = weakref.WeakSet()
         # By id. Each entry holds its parameter, so that the id is not reused.
         self._starts: dict[int, tuple[Tensor, Tensor]] = {}
         self._left_as: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def add_scheduler(
+        self, init: Callable[..., None], new: LRScheduler, /, *a: Any, **k: Any
+    ) -> None:
+        init(new, *a, **k)
+        self._schedulers.add(new)
 
     def begin(self, optimizer: Optimizer) -> Callable[[bool], dict[str, Any]]:
         """Call the result after the step, and tell it whether a closure made the gradients."""
         params = parameters_of(optimizer)
         weights = [on_host(param) for param in params]
-        settings = [_settings(optimizer, group) for group in optimizer.param_groups]
+        settings = [self._settings(optimizer, group) for group in optimizer.param_groups]
         # GradScaler leaves it to a fused optimizer to unscale.
         gradients = _gradients(params, float(getattr(optimizer, "grad_scale", None) or 1))
 
@@ -39,7 +48,10 @@ class Updates:
                 "names": list(map(self._name_of, params)),
                 "groups": [
                     # What the step itself writes to a group is its state.
-                    (len(group["params"]), dict(old.items() & _settings(optimizer, group).items()))
+                    (
+                        len(group["params"]),
+                        dict(old.items() & self._settings(optimizer, group).items()),
+                    )
                     for group, old in groups
                 ],
                 "weights": list(map(norm, weights)),
@@ -69,13 +81,15 @@ class Updates:
             jitter = _JITTER * start if start.any() else _JITTER_OF_ZEROS
             param.data.copy_(start + jitter * noise)
 
-
-def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, object]:
-    plain = {name: _plain(value) for name, value in group.items() if name not in _NOT_SETTINGS}
-    # A class from elsewhere may rightly give way to torch's.
-    if type(optimizer).__module__.startswith("torch.optim"):
-        plain["optimizer"] = type(optimizer).__name__
-    return {name: value for name, value in plain.items() if value is not None}
+    def _settings(self, optimizer: Optimizer, group: dict[str, Any]) -> dict[str, object]:
+        plain = {name: _plain(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+        # A class from elsewhere may rightly give way to torch's.
+        if type(optimizer).__module__.startswith("torch.optim"):
+            plain["optimizer"] = type(optimizer).__name__
+        # A schedule that only changes the rate later shows its pace here.
+        ours = (s for s in self._schedulers if s.optimizer.param_groups is optimizer.param_groups)
+        plain["the scheduler's count"] = max((float(s.last_epoch) for s in ours), default=None)
+        return {name: value for name, value in plain.items() if value is not None}
 
 
 def _plain(value: object) -> object:

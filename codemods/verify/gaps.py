@@ -16,20 +16,23 @@ from codemods.verify.records import Run, Sketch, Update
 class Bound(NamedTuple):
     #: For any one step.
     single: float
-    #: For the median over the steps. Rounding errs to either side, and a fault to one.
+    #: For the median over the steps.
     steady: float = math.inf
 
 
-LOSS = Bound(0.004)
+LOSS = Bound(0.01, 0.003)
 WHOLE = Bound(0.03, 0.005)
 PARAMETER = Bound(0.12, 0.03)
 STATE = Bound(0.05)
 DIRECTION = Bound(0.5)
 #: Runs that agree this closely need no second look.
 CLOSE = 0.004
-# bfloat16 rounds 8 times as coarsely. A gradient's error comes mostly from the units that rounding
-# switches on or off, and grows with the square root of that.
-_BFLOAT16 = {LOSS: 8, WHOLE: 3, PARAMETER: 3, STATE: 3, DIRECTION: 1.5}
+# bfloat16 rounds 8 times as coarsely, but a gradient's error comes mostly from the units that
+# rounding switches on or off, and grows only with the square root of that.
+_BFLOAT16 = 4
+# In a deep network with batch norms and random weights, such as ResNet-50, rounding turns the
+# gradient by this much within a single pass. Pinning cannot help that, so the bounds can widen.
+_TURNED, _TURNED_IN_BFLOAT16, _WHEN_TURNED = 0.25, 0.5, 3
 # A value is measured against at least this share of the largest loss, or of the whole gradient.
 _SMALLEST_SHARE = 0.05
 _FEWEST_FOR_A_MEDIAN = 5
@@ -42,7 +45,7 @@ class Gap:
     shift: float
     bound: Bound
     where: Difference
-    #: Tells the optimizers apart.
+    #: Tells the losses or the optimizers apart.
     series: object = None
 
     @property
@@ -52,13 +55,10 @@ class Gap:
 
 class Gaps:
     def __init__(self, before: Run, after: Run) -> None:
-        self._is_coarse = "bfloat16" in before.dtypes() | after.dtypes()
+        self._factor = _BFLOAT16 if "bfloat16" in before.dtypes() | after.dtypes() else 1
         aligned = pairs(before, after)
         found = [*_losses(aligned), *_state(aligned), *(g for p in aligned for g in _update(p))]
         self._gaps = sorted(found, key=lambda gap: gap.where.step)
-
-    def _factor(self, bound: Bound) -> float:
-        return _BFLOAT16[bound] if self._is_coarse else 1
 
     def largest(self) -> Gap | None:
         sized = (gap for gap in self._gaps if gap.size and gap.bound != DIRECTION)
@@ -66,28 +66,41 @@ class Gaps:
 
     def parting(self) -> Difference | None:
         """Where the runs stop agreeing closely."""
-        close = CLOSE * self._factor(LOSS)
         sized = (gap for gap in self._gaps if gap.bound in (LOSS, WHOLE, PARAMETER))
-        return (
-            next((gap.where for gap in sized if gap.size > close), None) or self.beyond_rounding()
-        )
+        wide = (gap.where for gap in sized if gap.size > CLOSE * self._factor)
+        return next(wide, None) or self.beyond_rounding()
 
-    def beyond_rounding(self) -> Difference | None:
-        for gap in self._gaps:
-            if gap.size > gap.bound.single * self._factor(gap.bound):
-                return gap.where
+    def turn(self) -> float | None:
+        """How far apart the gradients typically are, if it is far and rounding may be the cause."""
+        turns = [gap.size for gap in self._gaps if gap.bound == DIRECTION]
+        typical = statistics.median(turns or [0])
+        # A backward pass is linear, so only a forward pass can amplify rounding.
+        has_rounded = any(gap.size > 1e-4 for gap in self._gaps if gap.bound == LOSS)
+        limit = _TURNED_IN_BFLOAT16 if self._factor > 1 else _TURNED
+        return typical if has_rounded and typical > limit else None
+
+    def beyond_rounding(self, is_turned: bool = False, widen: bool = False) -> Difference | None:
+        factor = self._factor * (_WHEN_TURNED if is_turned and widen else 1)
         series = defaultdict(list)
         for gap in self._gaps:
+            if gap.size > gap.bound.single * factor and not (is_turned and gap.bound == DIRECTION):
+                return gap.where
             series[gap.series, gap.where.rank, gap.where.quantity, gap.where.module].append(gap)
-        for gaps in series.values():
-            bound, median = gaps[0].bound, statistics.median(gap.shift for gap in gaps)
-            if len(gaps) >= _FEWEST_FOR_A_MEDIAN and abs(median) > bound.steady * self._factor(
-                bound
-            ):
-                where = next(gap.where for gap in gaps if gap.shift / median >= 1)
-                trend = f"{abs(median):.1%} {'more' if median > 0 else 'less'} in a typical step"
-                return replace(where, detail=f"{where.detail}, and {trend}")
+        steady = (_steady(gaps, factor) for gaps in series.values())
+        return next(filter(None, steady), None)
+
+
+def _steady(gaps: list[Gap], factor: float) -> Difference | None:
+    """Rounding errs to either side, and a fault to one."""
+    shifts = [gap.shift for gap in gaps]
+    median, bound = statistics.median(shifts), gaps[0].bound.steady * factor
+    if len(gaps) < _FEWEST_FOR_A_MEDIAN or abs(median) <= bound:
         return None
+    if abs(median) <= 3 * statistics.stdev(shifts) / math.sqrt(len(shifts)):
+        return None
+    where = next(gap.where for gap in gaps if gap.shift / median >= 1)
+    trend = f"{abs(median):.1%} {'more' if median > 0 else 'less'} in a typical step"
+    return replace(where, detail=f"{where.detail}, and {trend}")
 
 
 def _losses(aligned: list[Pair]) -> Iterator[Gap]:
@@ -100,7 +113,7 @@ def _losses(aligned: list[Pair]) -> Iterator[Gap]:
             olds, news, lines = [sum(olds)], [sum(news)], [pair.new.line]
         for was, now, line in zip(olds, news, lines, strict=True):
             where = pair.difference("loss", change(was, now), line=line)
-            yield Gap(relative(was, now, _SMALLEST_SHARE * largest), LOSS, where)
+            yield Gap(relative(was, now, _SMALLEST_SHARE * largest), LOSS, where, line)
 
 
 def _update(pair: Pair) -> Iterator[Gap]:

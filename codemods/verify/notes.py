@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.verify import exact
+from codemods.verify import faults
 from codemods.verify.alignment import Difference
 from codemods.verify.records import Run
 
@@ -45,6 +45,14 @@ def about_pinning(first: Difference, is_overflow: bool) -> str:
     return f"{cause}, so they were compared with the weights pinned near their start."
 
 
+def about_turn(turn: float) -> str:
+    return (
+        f"Even so the gradients are typically {turn:.0%} apart, as rounding makes them in a deep "
+        "network with random weights. So their direction was not compared, and the other bounds "
+        "were tripled. A check from trained weights is sharper."
+    )
+
+
 def about_agreement(before: Run, after: Run) -> Iterator[str]:
     forced = {each.site for each in after.passes() if each.forced}
     followed = {each.site for each in after.passes() if each.follows_overflow}
@@ -52,7 +60,7 @@ def about_agreement(before: Run, after: Run) -> Iterator[str]:
         yield "No forced overflow could be followed to the end, so overflows are not covered."
     # CUDA's autocast leaves the log_softmax inside each cross entropy in float16.
     narrowed = {
-        d.detail: d.line for name, d in exact.narrowed(before, after) if name != "log_softmax"
+        d.detail: d.line for name, d in faults.narrowed(before, after) if name != "log_softmax"
     }
     if narrowed and before.dtypes() != {"float32"}:
         places = "; ".join(f"{detail}, at {line}" for detail, line in narrowed.items())

@@ -75,6 +75,8 @@ class Step:
     evaluated: Dtypes
     #: Buffers, and the weights that no optimizer holds.
     state: dict[str, Sketch]
+    #: Each of torch's clips: "norm" or "value", and its limit.
+    clips: list[tuple[str, float]]
     inputs: float | None
     seconds: float
     memory: int | None

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from codemods.verify import exact, gaps, notes
+from codemods.verify import course, faults, gaps, notes
 from codemods.verify.alignment import Difference, earliest
 from codemods.verify.coverage import Coverage
 from codemods.verify.gaps import Gap, Gaps
@@ -106,7 +106,7 @@ class _Comparison:
         before = self._run(self._old)
         if before.status and not _was_forced(before):
             before = self._repaired(before)
-        if _was_forced(before) and (before.status or exact.applied_overflow(before)):
+        if _was_forced(before) and (before.status or faults.applied_overflow(before)):
             self.result.notes.append(
                 "The code from before the change does not survive an overflow, so none was forced."
             )
@@ -135,27 +135,26 @@ class _Comparison:
     def _fault(self, before: Run, after: Run) -> Difference | None:
         if after.status:
             self.result.output = after.output
-        return exact.fault(before, after, self._adds_amp)
+        return faults.first(before, after, self._adds_amp)
 
     def _compare(self, before: Run, after: Run, new: Variant) -> Difference | None:
-        free, course = Gaps(before, after), exact.course(before, after)
-        parting, overflow = free.parting(), exact.overflowed_differently(before, after)
-        if course and course != overflow and earliest(course, parting) == course:
-            return course
-        if not (course or parting):
+        free, choice = Gaps(before, after), course.first(before, after)
+        parting, overflow = free.parting(), course.overflowed_differently(before, after)
+        if choice and choice != overflow and earliest(choice, parting) is choice:
+            return choice
+        if not (first := earliest(overflow, parting)):
             self.result.gap = free.largest()
             return None
-        lowest = min(before.dynamic_scales() + after.dynamic_scales(), default=None)
-        found = self._compare_pinned(new, lowest and lowest / _SCALE_MARGIN)
-        first = earliest(overflow, parting)
-        assert first is not None
-        if not found and course and not overflow:
-            raise CannotRun(
-                f"At step {course.step} the runs differ in the {course.quantity}: {course.detail}. "
-                f"With the weights pinned they do not, so rounding may have made the script choose "
-                f"otherwise. Try --steps {course.step - 1}."
-            )
         self.result.notes.append(notes.about_pinning(first, first is overflow))
+        scales = [set(run.dynamic_scales()) for run in (before, after)]
+        lowest = min((min(each) for each in scales if len(each) > 1), default=None)
+        found = self._compare_pinned(new, lowest and lowest / _SCALE_MARGIN)
+        if not found and choice and not overflow:
+            raise CannotRun(
+                f"At step {choice.step} the runs differ in the {choice.quantity}: {choice.detail}. "
+                "With the weights pinned they do not, so rounding may have made the script choose "
+                f"otherwise. Try --steps {choice.step - 1}."
+            )
         return found
 
     def _compare_pinned(self, new: Variant, scale: float | None) -> Difference | None:
@@ -167,18 +166,32 @@ class _Comparison:
         if fault := self._fault(before, after):
             return fault
         pinned = Gaps(before, after)
-        if not (found := earliest(exact.course(before, after), pinned.beyond_rounding())):
-            _require_training(before)
-            self.result.gap = pinned.largest()
-            return None
+        turn = pinned.turn()
+        has_new_precision = self._adds_amp or "half weights" in before.facts ^ after.facts
+        gap = pinned.beyond_rounding(is_turned=bool(turn), widen=has_new_precision)
+        found = earliest(course.first(before, after), gap)
+        if found or (turn and not has_new_precision):
+            self._require_repeatable(old, before, found)
+        if found:
+            return found
+        if turn and not has_new_precision:
+            raise CannotRun(
+                f"With the same weights, the runs' gradients are typically {turn:.0%} apart, "
+                "though their norms and the losses agree. Either the runs draw other random "
+                "numbers, or this model amplifies rounding. Try it from trained weights."
+            )
+        _require_training(before)
+        self.result.gap = pinned.largest()
+        if turn:
+            self.result.notes.append(notes.about_turn(turn))
+        return None
+
+    def _require_repeatable(self, old: Variant, before: Run, found: Difference | None) -> None:
         repeat = self._run(replace(old, label="before, again"))
         _require_steps(repeat, "before, again")
-        unrepeatable = earliest(
-            exact.course(before, repeat), Gaps(before, repeat).beyond_rounding()
-        )
-        if unrepeatable and unrepeatable.step <= found.step:
-            raise CannotRun(_not_repeatable(before, repeat, unrepeatable))
-        return found
+        apart = earliest(course.first(before, repeat), Gaps(before, repeat).beyond_rounding())
+        if apart and earliest(apart, found) is apart:
+            raise CannotRun(_not_repeatable(before, repeat, apart))
 
 
 def _was_forced(run: Run) -> bool:

@@ -9,17 +9,19 @@ from codemods.verify.records import Pass, Run, Step, Update
 LEVEL = [1] * 6
 
 
-def run_with(gradients):
+def run_with(gradients, loss=1.0, sketch=(1, 0), dtype="float16"):
     def step(norm):
-        backward = Pass(1.0, 128.0, False, "train.py:1", 0, ["float16"], {}, False, False, None)
-        update = Update(["weight"], [(1, {})], [[norm]], [1.0], [norm], [0.1], [0.1], [0.0])
-        return Step([backward], update, "train.py:2", {"net": {"float16": ""}}, {}, {}, 1, 1, 1)
+        backward = Pass(loss, 128.0, False, "train.py:1", 0, [dtype], {}, False, False, None)
+        update = Update(["weight"], [(1, {})], [sketch], [1.0], [norm], [0.1], [0.1], [0.0])
+        return Step([backward], update, "train.py:2", {"net": {dtype: ""}}, {}, {}, [], 1, 1, 1)
 
     return Run({0: list(map(step, gradients))}, called_a_model=True)
 
 
-def versions(after=None, repaired=dict):
-    return verdict.Versions({}, after, repaired, lambda run: False, lambda *_: Coverage(True, []))
+def versions(after=None, repaired=dict, adds_amp=False):
+    return verdict.Versions(
+        {}, after, repaired, lambda run: adds_amp, lambda *_: Coverage(True, [])
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,23 @@ def test_a_gap_is_judged_with_the_weights_pinned(after, pinned, again, expected,
 
     found = result.difference and result.difference.step
     assert (result.verdict, found, len(result.runs)) == (expected, step, runs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "loss", "expected"),
+    [
+        ("float32", 1.005, "same"),
+        ("float32", 1.05, "different"),
+        ("float32", 1.0, "different"),
+        ("float16", 1.002, "cannot tell"),
+    ],
+)
+def test_gradients_that_rounding_may_have_turned(dtype, loss, expected):
+    def run(variant):
+        is_new = variant.label.startswith("after")
+        return run_with(LEVEL, loss, (0.8, 0.6)) if is_new else run_with(LEVEL, dtype=dtype)
+
+    assert verdict.verify(run, versions(adds_amp=True)).verdict == expected
 
 
 def test_fixes_that_only_make_the_project_run_leave_nothing_to_compare():

@@ -90,13 +90,27 @@ def test_each_of_two_optimizers_overflows_once(level):
     assert verify(before, wrong, two).difference.step == 4
 
 
-def test_a_slow_schedule_that_runs_twice_as_fast():
-    schedule = setup("schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10**5)")
+@pytest.mark.parametrize(
+    ("kind", "detail"),
+    [("CosineAnnealingLR", "lr of group 0 is 0.0999999"), ("StepLR", "the scheduler's count")],
+)
+def test_a_slow_schedule_that_runs_twice_as_fast(kind, detail):
+    schedule = setup(f"schedule = torch.optim.lr_scheduler.{kind}(optimizer, 10**5)")
     once = (ZERO, f"{ZERO}        schedule.step()\n")
 
     result = verify(APEX, edited(NATIVE, once), [schedule, once])
 
-    assert result.difference.detail.startswith("lr of group 0 is 0.0999999")
+    assert result.difference.detail.startswith(detail)
+
+
+def test_a_clip_that_these_steps_never_reach():
+    before, after = (edited(script, (", 1.0)", ", 1e3)")) for script in (APEX, NATIVE))
+    scaled = [("scaler.unscale_(optimizer)", "pass"), ("1e3)", "1e3 * scaler.get_scale())")]
+
+    dropped = verify(before, edited(after, ("norm = ", "# ")), steps=3).difference
+
+    assert (dropped.quantity, dropped.detail) == ("clipping", "norm 1000 before, none after")
+    assert verify(before, edited(after, *scaled), steps=3).verdict == "same"
 
 
 @pytest.mark.parametrize(
@@ -172,7 +186,7 @@ BLOCK = """class Block(nn.Sequential):
 
 def test_training_that_amplifies_rounding_is_compared_with_pinned_weights():
     both = [("optimizer = ", BLOCK + RESNET), ("norm = ", "# ")]
-    wrong = edited(NATIVE, ("scale(loss)", "scale(1.01 * loss)"))
+    wrong = edited(NATIVE, ("scale(loss)", "scale(1.02 * loss)"))
 
     result = verify(FP32, NATIVE, both, steps=12, adds_amp=True)
 

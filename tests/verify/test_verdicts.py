@@ -25,6 +25,7 @@ from tests.verify.scripts import (
 O2 = ('"O1"', '"O2"')
 ADAM = ("SGD(model.parameters(), lr=0.1, momentum=0.5)", "Adam(model.parameters(), lr=0.01)")
 STATIC = ("loss_scale=None", "loss_scale=128.0")
+UNSCALED = ("loss_scale=None", "loss_scale=1.0")
 ADDED = Path(codemods.__file__).parent / "migration/native/added/mixed_precision.py"
 NO_SCALER = ('GradScaler("cpu")', 'GradScaler("cpu", enabled=False)')
 NO_AUTOCAST = ("torch.float16)", "torch.float16, enabled=False)")
@@ -115,8 +116,7 @@ def test_a_gradient_edit_that_o2_ignored_is_not_rounding():
     assert (result.difference.step, result.difference.module) == (1, "Sequential.4.bias")
 
 
-@pytest.mark.skipif(not ADDED.exists(), reason="the migration adds no module yet")
-@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS, STATIC])
+@pytest.mark.parametrize("overflows", [SPIKE, EARLY_OVERFLOWS, STATIC, UNSCALED])
 def test_the_added_module_which_skips_from_inside(overflows):
     module = ADDED.read_text()
     never_skips = edited(module, ("if new_scale < scale:", "if False:"))
@@ -128,7 +128,7 @@ def test_the_added_module_which_skips_from_inside(overflows):
 
     result = verify_with(module)
 
-    assert (result.verdict, len(result.runs), result.notes) == ("same", 2, [])
+    assert (result.verdict, len(result.runs)) == ("same", 4 if overflows is EARLY_OVERFLOWS else 2)
     assert any(step.update is None for step in result.runs["after"].steps)
     assert verify_with(never_skips).difference.line == line_of(after, "optimizer.step")
 
@@ -141,7 +141,7 @@ def test_another_run_of_early_overflows_is_not_a_difference():
 
 
 def test_early_overflows_do_not_hide_a_fault():
-    wrong = edited(NATIVE, ("parameters(), 1.0)", "parameters(), 1.1)"))
+    wrong = edited(NATIVE, ("parameters(), 1.0)", "parameters(), 1.04)"))
 
     assert verify(APEX, wrong, [EARLY_OVERFLOWS]).difference.quantity == "gradients"
 

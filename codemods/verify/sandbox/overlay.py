@@ -7,6 +7,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.verify.sandbox import libc
@@ -23,13 +24,15 @@ def enter(scratch: Path, shared: Path, places: Iterable[Path], in_memory: bool) 
 
     ``places`` are folders in which the command is likely to write.
     """
+    places = _with_parents(places)
+    foreign = _with_parents(filter(_is_foreign, places))
     _unshare()
     root, disk, memory = (scratch / name for name in ("root", "disk", "memory"))
     mounts = _mount_points()
     for folder in (root, disk, memory):
         folder.mkdir()
     libc.call("mount", "tmpfs", memory, "tmpfs", 0, None)
-    tree = _Tree(root, memory if in_memory else disk, memory, mounts, list(places))
+    tree = _Tree(root, memory if in_memory else disk, memory, mounts, places, foreign)
     tree.cover(Path("/"))
     for path in _sockets():
         with contextlib.suppress(OSError):
@@ -38,6 +41,15 @@ def enter(scratch: Path, shared: Path, places: Iterable[Path], in_memory: bool) 
     os.chdir(root)
     libc.call("mount", ".", "/", None, _MOVE, None)
     os.chroot(".")
+
+
+def _with_parents(paths: Iterable[Path]) -> set[Path]:
+    return {way for path in paths for way in (path, *path.parents)}
+
+
+def _is_foreign(folder: Path) -> bool:
+    status = folder.stat()
+    return (status.st_uid, status.st_gid) != (os.getuid(), os.getgid())
 
 
 def _unshare() -> None:
@@ -52,13 +64,15 @@ def _unshare() -> None:
     libc.call("mount", None, "/", None, _REC | _PRIVATE, None)
 
 
+@dataclass
 class _Tree:
-    def __init__(
-        self, root: Path, layers: Path, memory: Path, mounts: set[Path], places: list[Path]
-    ) -> None:
-        self._root, self._layers, self._memory = root, layers, memory
-        self._mounts, self._places = mounts, places
-        self._is_privileged = Path("/proc/self/uid_map").read_text().split()[2] == str(2**32 - 1)
+    _root: Path
+    _layers: Path
+    _memory: Path
+    #: The type of each file system, by its mount point.
+    _mounts: dict[Path, bytes]
+    _places: set[Path]
+    _foreign: set[Path]
 
     def inside(self, path: Path) -> Path:
         return self._root / path.relative_to("/")
@@ -68,7 +82,9 @@ class _Tree:
         below = {mount for mount in self._mounts if path in mount.parents}
         if path in _KERNEL:
             _bind(path, self.inside(path))
-            below &= {_SHARED_MEMORY}
+            below = {_SHARED_MEMORY} if path == _SHARED_MEMORY.parent else set()
+        elif self._mounts.get(path) == b"autofs" and not below:
+            return  # It would be mounted outside this namespace.
         elif not os.path.isdir(path):
             self._cover_file(path)
         elif not self._overlay(path):
@@ -83,7 +99,9 @@ class _Tree:
 
     def _overlay(self, folder: Path) -> bool:
         layer = self._new_layer(folder)
-        self._prepare(folder, layer / "upper")
+        # In a user namespace the kernel cannot copy up a folder of another user or group.
+        for way in sorted({folder, *(way for way in self._foreign if folder in way.parents)}):
+            _make_like(way, layer / "upper" / way.relative_to(folder))
         (layer / "work").mkdir()
         try:
             os.chdir(folder)  # Its name may hold the commas and colons that divide the options.
@@ -91,7 +109,7 @@ class _Tree:
             return False
         layers = f"lowerdir=.,upperdir={layer}/upper,workdir={layer}/work"
         # Only with redirect_dir can a folder be renamed. volatile saves a sync of the whole disk.
-        mode = "redirect_dir=on" if self._is_privileged else "userxattr"
+        mode = "redirect_dir=on" if _is_privileged() else "userxattr"
         for options in (f"{layers},{mode},volatile", f"{layers},{mode}", layers):
             with contextlib.suppress(OSError):
                 libc.call("mount", "overlay", self.inside(folder), "overlay", 0, options)
@@ -102,12 +120,6 @@ class _Tree:
         is_memory = path.is_relative_to(_SHARED_MEMORY)
         return Path(tempfile.mkdtemp(dir=self._memory if is_memory else self._layers))
 
-    def _prepare(self, folder: Path, upper: Path) -> None:
-        """In a user namespace the kernel cannot copy up a folder of another user or group."""
-        ways = {way for place in self._places for way in (place, *place.parents)}
-        for way in sorted({folder, *(way for way in ways if folder in way.parents)}):
-            _make_like(way, upper / way.relative_to(folder))
-
     def _rebuild(self, folder: Path) -> None:
         """A user namespace refuses an overlay that would hide a mount, so cover each entry."""
         copy = self._new_layer(folder) / "entries"
@@ -116,17 +128,20 @@ class _Tree:
         try:
             entries = list(folder.iterdir())
         except PermissionError:  # It can be passed through, as /home often can, but not listed.
-            known = (*self._mounts, *self._places)
-            entries = list({w for p in known for w in (p, *p.parents) if w.parent == folder})
+            known = _with_parents([*self._mounts, *self._places])
+            entries = [way for way in known if way.parent == folder]
         for entry in entries:
-            with contextlib.suppress(FileNotFoundError, PermissionError):
+            try:
                 if entry.is_symlink():
                     (copy / entry.name).symlink_to(entry.readlink())
-                elif _is_worth_copying(entry):
+                    continue
+                if _is_worth_copying(entry):
                     shutil.copy2(entry, copy)
-                else:
-                    (Path.mkdir if entry.is_dir() else Path.touch)(copy / entry.name)
-                    self.cover(entry)
+                    continue
+                (Path.mkdir if entry.is_dir() else Path.touch)(copy / entry.name)
+            except OSError:  # It has gone, or is closed to the user.
+                continue
+            self.cover(entry)
 
     def _cover_file(self, path: Path) -> None:
         if _is_worth_copying(path):
@@ -136,13 +151,21 @@ class _Tree:
 
     def _read_only(self, path: Path) -> None:
         target = self.inside(path)
-        _bind(path, target)
+        try:
+            _bind(path, target)
+        except OSError:  # It has gone, or is closed to the user.
+            return
         locked = os.statvfs(target).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
         libc.call("mount", None, target, None, _REMOUNT | _BIND | _RDONLY | locked, None)
 
 
+def _is_privileged() -> bool:
+    """Whether this is the system's first user namespace, which maps every user."""
+    return Path("/proc/self/uid_map").read_text().split()[2] == str(2**32 - 1)
+
+
 def _is_worth_copying(path: Path) -> bool:
-    is_open = path.is_file() and os.access(path, os.R_OK | os.W_OK)
+    is_open = os.path.isfile(path) and os.access(path, os.R_OK | os.W_OK)
     return is_open and path.stat().st_size <= _LARGEST_COPY
 
 
@@ -158,10 +181,13 @@ def _bind(source: Path, target: Path) -> None:
     libc.call("mount", source, target, None, _BIND | _REC, None)
 
 
-def _mount_points() -> set[Path]:
-    names = (line.split()[1] for line in Path("/proc/self/mounts").read_bytes().splitlines())
-    unescaped = (re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), name) for name in names)
-    return {Path(os.fsdecode(name)) for name in unescaped}
+def _mount_points() -> dict[Path, bytes]:
+    found = {}
+    for line in Path("/proc/self/mounts").read_bytes().splitlines():
+        _, escaped, kind, *_ = line.split(b" ")
+        name = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), escaped)
+        found[Path(os.fsdecode(name))] = kind
+    return found
 
 
 def _sockets() -> set[Path]:

@@ -1,4 +1,4 @@
-"""The differences that no rounding explains. Nothing here runs anything."""
+"""The differences that count even if the runs have drifted apart by then."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from codemods.verify.alignment import Difference, change, earliest, pairs
-from codemods.verify.records import Pass, Run, Step, Update
+from codemods.verify.course import if_forced, skips
+from codemods.verify.records import Pass, Run, Step
 
 # In float16 these overflow or lose their small terms. apex and CUDA's autocast widen them all.
 _NEEDS_RANGE = re.compile(
@@ -20,8 +20,7 @@ _NEEDS_RANGE = re.compile(
 _MOST_EXTRA_HALVINGS = 3
 
 
-def fault(before: Run, after: Run, may_add_amp: bool) -> Difference | None:
-    """The first difference that counts even if the runs have drifted apart by then."""
+def first(before: Run, after: Run, may_add_amp: bool) -> Difference | None:
     return earliest(
         None if may_add_amp else next(_module_dtypes(before, after), None),
         next(_missing_scales(before, after), None),
@@ -31,15 +30,6 @@ def fault(before: Run, after: Run, may_add_amp: bool) -> Difference | None:
         _scale_not_lowered(before, after),
         _scale_collapse(before, after),
         _early_end(before, after),
-    )
-
-
-def course(before: Run, after: Run) -> Difference | None:
-    """The first difference in what was done when, which a drift can also cause."""
-    return earliest(
-        next(_skips(before, after), None),
-        next(_settings(before, after), None),
-        _length(before, after),
     )
 
 
@@ -99,7 +89,7 @@ def applied_overflow(run: Run) -> Difference | None:
     detail = "after the change, a step applies gradients that hold inf or NaN"
     return earliest(
         *(
-            Difference(number, rank, "skipped steps", detail + _if_forced(step), line=step.line)
+            Difference(number, rank, "skipped steps", detail + if_forced(step), line=step.line)
             for number, rank, step in _numbered(run)
             if step.update and not all(map(math.isfinite, step.update.gradients))
         )
@@ -117,7 +107,7 @@ def _finite_losses(before: Run, after: Run) -> Iterator[Difference]:
 def _scale_not_lowered(before: Run, after: Run) -> Difference | None:
     """A scale may take other values, but after an overflow it has to fall and stay down."""
 
-    def first(run: Run) -> Difference | None:
+    def find(run: Run) -> Difference | None:
         found = []
         for number, rank, step in _numbered(run):
             for each in filter(_is_not_lowered, step.passes):
@@ -125,8 +115,8 @@ def _scale_not_lowered(before: Run, after: Run) -> Difference | None:
                 found.append(Difference(number, rank, "loss scale", detail, line=each.line))
         return earliest(*found)
 
-    was, now = first(before), first(after)
-    is_static = before.scales() and not before.dynamic_scales()
+    was, now = find(before), find(after)
+    is_static = "float16" in before.dtypes() and not before.dynamic_scales()
     return None if is_static or (was and now and was.step <= now.step) else now
 
 
@@ -138,13 +128,13 @@ def _scale_collapse(before: Run, after: Run) -> Difference | None:
     """Overflows that go on where the first run has none are no matter of timing."""
     was, now = before.dynamic_scales(), after.dynamic_scales()
     lowest = min(was) / 2**_MOST_EXTRA_HALVINGS if was else 1
-    skips = [sum(step.update is None for step in run.steps) for run in (before, after)]
-    if not now or min(now) >= lowest or skips[1] - skips[0] <= _MOST_EXTRA_HALVINGS:
+    counts = [sum(step.update is None for step in run.steps) for run in (before, after)]
+    if not now or min(now) >= lowest or counts[1] - counts[0] <= _MOST_EXTRA_HALVINGS:
         return None
-    found = next(_skips(before, after), None)
+    found = next(skips(before, after), None)
     detail = (
-        f"after the change the gradients keep overflowing: {skips[1]} steps are skipped, "
-        f"not {skips[0]}, and the loss scale falls to {min(now):g}"
+        f"after the change the gradients keep overflowing: {counts[1]} steps are skipped, "
+        f"not {counts[0]}, and the loss scale falls to {min(now):g}"
     )
     return found and Difference(found.step, found.rank, found.quantity, detail, line=found.line)
 
@@ -158,56 +148,6 @@ def _early_end(before: Run, after: Run) -> Difference | None:
         detail = f"after the change, no step follows {len(after.stalled)} backward passes"
         return Difference(number, rank, "outcome", detail, line=after.stalled[-1].line)
     return None
-
-
-def _skips(before: Run, after: Run) -> Iterator[Difference]:
-    for pair in pairs(before, after):
-        if (pair.old.update is None) != (pair.new.update is None):
-            was, now = ("applied" if step.update else "skipped" for step in (pair.old, pair.new))
-            yield pair.difference("skipped steps", change(was, now) + _if_forced(pair.new))
-
-
-def _if_forced(step: Step) -> str:
-    return " (verify forced this overflow)" * any(each.forced for each in step.passes)
-
-
-def _settings(before: Run, after: Run) -> Iterator[Difference]:
-    for pair in pairs(before, after):
-        if pair.old.update and pair.new.update:
-            olds, news = _each_setting(pair.old.update), _each_setting(pair.new.update)
-            for (_, was), (group, now) in zip(olds, news, strict=False):
-                for name in sorted(was.keys() & now.keys()):
-                    if not _is_equal(was[name], now[name]):
-                        detail = f"{name} of group {group} is {change(was[name], now[name])}"
-                        yield pair.difference("optimizer's settings", detail)
-
-
-def _each_setting(update: Update) -> list[tuple[int, dict[str, Any]]]:
-    """For each parameter, since the same settings can be grouped in another way."""
-    return [(i, each) for i, (size, each) in enumerate(update.groups) for _ in range(size)]
-
-
-def _is_equal(old: object, new: object) -> bool:
-    if isinstance(old, float) and isinstance(new, float):
-        return math.isclose(old, new, rel_tol=1e-12)
-    return old == new
-
-
-def _length(before: Run, after: Run) -> Difference | None:
-    for rank in sorted(before.ranks.keys() | after.ranks.keys()):
-        old, new = (run.ranks.get(rank, []) for run in (before, after))
-        updates = {sum(bool(step.update) for step in steps) for steps in (old, new)}
-        if len(old) != len(new) and len(updates) > 1:
-            number = min(len(old), len(new)) + 1
-            return Difference(number, rank, "number of steps", change(len(old), len(new)))
-    return None
-
-
-def overflowed_differently(before: Run, after: Run) -> Difference | None:
-    """The first step in which the runs apply other batches, if an overflow may be the cause."""
-    if not (before.dynamic_scales() or after.dynamic_scales()):
-        return None
-    return next(_skips(before, after), None)
 
 
 def _numbered(run: Run) -> Iterator[tuple[int, int, Step]]:
