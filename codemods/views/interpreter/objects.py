@@ -122,6 +122,5 @@ def _attributes(run: Run, instance: Instance) -> dict[str, Values]:
 def _reassigned(program: Program, cls: ast.ClassDef) -> set[str]:
     """The attributes that may no longer be what ``__init__`` made them."""
     module = program.module(cls)
-    stores = (node for node in module.nodes(ast.Attribute) if is_store(node))
-    inside = (node for node in stores if module.contains(cls, node))
-    return {n.attr for n in inside if getattr(module.function(n), "name", "") != "__init__"}
+    stores = (node for node in ast.walk(cls) if isinstance(node, ast.Attribute) and is_store(node))
+    return {n.attr for n in stores if getattr(module.function(n), "name", "") != "__init__"}
