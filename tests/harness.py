@@ -76,6 +76,8 @@ class Fixed(NamedTuple):
     files: dict
     remaining: list
     notes: list
+    #: Why a file changed, where a fix says so.
+    purposes: dict
 
 
 def load(*paths):
@@ -143,7 +145,8 @@ def fix(root, files, select=("",), targets=None, **options):
     result = engine.migrate(_project(root, files, targets), _rules(select), _options(options))
     assert result.errors == {}, result.errors
     changed = {_name(root, path): after.text for path, (_, after) in result.changes.items()}
-    return Fixed(files | changed, result.remaining, result.notes)
+    purposes = {_name(root, p): why for f in result.fixed for p, why in f.fix.purposes.items()}
+    return Fixed(files | changed, result.remaining, result.notes, purposes)
 
 
 def run(root, files, argv=(), script=SCRIPT, modules=()):

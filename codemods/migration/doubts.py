@@ -69,7 +69,9 @@ def _without_gradients(training: Training) -> Iterator[ast.AST]:
 def _may_freeze(flag: ast.Attribute, training: Training) -> bool:
     call = training.program.call_of(flag)
     values = arguments(call) if call else [training.program.assigned(flag)]
-    return bool(call or is_store(flag)) and not all(is_constant(v, True) for v in values)
+    is_weight = training.models.owns(flag.value) or training.effects.may_be_parameter(flag.value)
+    is_set = call is not None or is_store(flag)
+    return is_set and is_weight and not all(is_constant(value, True) for value in values)
 
 
 def _constant_losses(loss: ast.expr, training: Training) -> Iterator[ast.Call]:

@@ -43,6 +43,7 @@ class Calls:
         self.outside = cache(self._list_outside)
         self.body = cache(self._list_body)
         self.callees = cache(self._list_callees)
+        self._is_member = cache(self._has_member)
         self._first = cache(self._first_in)
         self._search = cache(self._new_search)
 
@@ -96,8 +97,11 @@ class Calls:
         """False for a method whose name the project neither defines nor assigns."""
         if not isinstance(func, ast.Attribute) or self.program.resolve(func):
             return True
-        stores = filter(is_store, self.program.attributes(func.attr))
-        return func.attr in ("apply", "module") or any(self.sites.methods(func.attr)) or any(stores)
+        return self._is_member(func.attr)
+
+    def _has_member(self, name: str) -> bool:
+        stores = filter(is_store, self.program.attributes(name))
+        return name in ("apply", "module") or any(self.sites.methods(name)) or any(stores)
 
     def _list_outside(self, call: ast.Call) -> list[Origin]:
         """What a call may run outside the project: library names, and values we cannot see into.

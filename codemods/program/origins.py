@@ -7,6 +7,7 @@ code that we can read, the origin is the node at which that happens.
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -78,6 +79,7 @@ class Origins:
         self.sites = program.cached(CallSites)
         self.solver = Solver(bounded=(self._value, self._items))
         self._get = self.solver.get
+        self._stores = cache(self._index_stores)
         self._added_to = cache(self._list_additions)
 
     def of(self, node: ast.AST) -> list[Origin]:
@@ -244,7 +246,7 @@ class Origins:
     def _attribute(self, value: ast.expr, name: str, node: ast.expr) -> Iterator[Origin]:
         program = self.program
         owners = [owner for owner in self.of(value) if not isinstance(owner, Added)]
-        stores = list(filter(is_store, program.attributes(name)))
+        stores = self._stores_for(name, owners)
         members: list[ast.AST] = []
         for owner in owners:
             if isinstance(owner, str):
@@ -267,6 +269,21 @@ class Origins:
             else:
                 yield from self._returned([member]) if is_property(member) else [member]
         yield from self._each(s for s in stores if self._overlap(self.of(s.value), owners))
+
+    def _stores_for(self, name: str, owners: Sequence[Origin]) -> list[ast.Attribute]:
+        """The assignments to an attribute, without those to the ``self`` of unrelated classes."""
+        by_class = self._stores(name)
+        if any(map(self.has_unknown_class, owners)):
+            return [store for stores in by_class.values() for store in stores]
+        classes = (o.cls if isinstance(o, Instance) else o for o in owners)
+        own = (c for cls in classes if isinstance(cls, ast.ClassDef) for c in self.program.lineage(cls))
+        return [store for cls in dict.fromkeys([None, *own]) for store in by_class.get(cls, ())]
+
+    def _index_stores(self, name: str) -> dict[ast.ClassDef | None, list[ast.Attribute]]:
+        found = defaultdict(list)
+        for store in filter(is_store, self.program.attributes(name)):
+            found[self.program.instance_of(store.value)].append(store)
+        return found
 
     def _overlap(self, left: Sequence[Origin], right: Sequence[Origin]) -> bool:
         if any(map(self.has_unknown_class, left)) or any(map(self.has_unknown_class, right)):

@@ -145,6 +145,19 @@ def test_a_file_on_the_shim_names_the_others_that_must_go_native_with_it(tmp_pat
     assert "together with loop.py" in training.messages(fixed, "APEX002")
 
 
+def test_a_file_that_never_imported_apex_says_why_it_changes(tmp_path):
+    files = {
+        **TWO_FILES,
+        "net.py": "import torch\ndef gram(a):\n    return torch.einsum('ij,ik', a, a)\n",
+    }
+    files["loop.py"] = "from net import gram\n" + files["loop.py"].replace(
+        "model(x)", "gram(model(x))"
+    )
+    purposes = training.migrate(tmp_path, files).purposes
+    assert list(purposes) == ["net.py"]
+    assert "einsum" in purposes["net.py"]
+
+
 def test_code_for_the_cpu_says_that_it_casts_nothing_on_a_gpu(tmp_path):
     code, fixed = migrated(tmp_path, BEFORE.replace("args.device", '"cuda"'), device_type="cpu")
     assert 'torch.autocast("cpu", dtype=torch.float16' in code

@@ -8,7 +8,8 @@ from tests import harness
 from tests.migration import training
 
 FOLDER = Path(__file__).with_name("cases")
-CASES = harness.load(*(FOLDER / f"{name}.toml" for name in ("shapes", "precision", "indirect")))
+NAMES = ("shapes", "precision", "indirect", "faults")
+CASES = harness.load(*(FOLDER / f"{name}.toml" for name in NAMES))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -20,7 +21,9 @@ def test_shape(case, tmp_path):
     training.assert_notes(fixed, case.notes)
     assert case.extra["form"] == "shim" or not fixed.remaining
     lines = {line.strip() for text in fixed.files.values() for line in text.splitlines()}
-    assert lines.issuperset(case.lines or ())
+    assert lines.issuperset(case.lines or ()), fixed.files
+    if "blocks" in case.extra:
+        assert fixed.files["train.py"].count("autocast(") == case.extra["blocks"]
     assert training.migrate(tmp_path, fixed.files).files == fixed.files
     for argv in case.extra.get("runs", [[]]):
         report = training.run(tmp_path, fixed.files, argv)

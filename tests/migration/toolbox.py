@@ -14,6 +14,10 @@ class Preconditioner:
         for p in self.params:
             p.grad.mul_(min(1.0, self.bound / norm))
 
+    def clamp(self, limit):
+        for p in self.params:
+            p.grad.clamp_(-limit, limit)
+
 
 class Events:
     """Like the engine of a training library: it calls whatever was registered with it."""

@@ -1,8 +1,8 @@
 """Migrate a small project, run it, and compare how it trained."""
 
 import ast
-import json
 import importlib
+import json
 import math
 import os
 import pickle

@@ -47,7 +47,7 @@ def read_level(level: ast.expr | None, call: ast.Call, spelling: Spelling) -> as
             raise Obstacle(level, "this level is only known at run time, and may be O2", _REMEDY)
     for node in others:
         patch.note(node, f"{node.value!s} is now O1, as --opt-level asked")
-        if not program.contains(call, node):
+        if is_open or not program.contains(call, node):
             patch.add(Replace(node, program.module(node).text(node).replace(str(node.value), "O1")))
             patch.explain(node, "sets the level to O1")
     if passed:

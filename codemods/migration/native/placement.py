@@ -6,6 +6,7 @@ Which folders are on ``sys.path`` is read from the imports that already work.
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -89,20 +90,28 @@ def _is_free(folder: Path, stem: str, source: str) -> bool:
 
 
 def _folder(users: Sequence[Module], project: Project) -> tuple[Path, tuple[str, ...]] | None:
-    """The folder, and the packages that lead to it. High up, it serves the most scripts."""
+    """The folder, and the packages that lead to it. A package keeps it inside, to ship with it."""
     routes = [set(_routes(module, project)) for module in users]
     homes = [file_of(module.path).parent for module in users]
     nearby = {folder for home in homes for folder in project.folders_from(home)}
 
+    shared = Path(os.path.commonpath([_top_package(home) for home in homes]))
+
     def rank(folder: Path) -> tuple[object, ...]:
-        is_shared = all(home.is_relative_to(folder) for home in homes)
-        return not (folder / f"{NAME}.py").exists(), not is_shared, len(folder.parts), folder
+        return not (folder / f"{NAME}.py").exists(), folder != shared, len(folder.parts), folder
 
     for folder in sorted(nearby, key=rank):
         spellings = [{*filter(_is_name, (_packages(folder, r) for r in own))} for own in routes]
         if common := set.intersection(*spellings):
             return folder, min(common, key=len)
     return None
+
+
+def _top_package(folder: Path) -> Path:
+    """The folder itself, if it is no package."""
+    while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
 
 
 def _packages(folder: Path, route: _Route) -> tuple[str, ...]:
@@ -122,12 +131,9 @@ def _routes(module: Module, project: Project) -> Iterator[_Route]:
         folder = file_of(path).parent
         is_relative = any(statement.level for statement in file.nodes(ast.ImportFrom))
         own = list(_imports(file, project))
-        if (folder / "__init__.py").is_file() and (is_relative or not own):
-            top = folder
-            while (top.parent / "__init__.py").is_file():
-                top = top.parent
-            if is_relative or project.importers_of(path) or "__main__" not in file.source.text:
-                own.append(_Route(top.parent, top.name))
+        is_module = is_relative or not (own or "__main__" in file.source.text)
+        if (folder / "__init__.py").is_file() and is_module:
+            own.append(_Route(_top_package(folder).parent, _top_package(folder).name))
         is_in_package = (folder / "__init__.py").is_file() and bool(own)
         if not (is_relative or is_in_package or project.importers_of(path)):
             own.append(_Route(folder))

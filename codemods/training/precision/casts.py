@@ -170,7 +170,7 @@ class Casts:
             elif self.training_only and not self._hands_on_loss(statement):
                 continue
             else:
-                is_training = self.by_hand or self.is_in_iteration(statement)
+                is_training = self.is_in_iteration(statement)
                 test = self.ops.may_lower if is_training else self.ops.runs_module
             reasons = [n for n in nodes if not self._is_entered(n) and self.calls.find(n, test)]
             if reasons and self._can_mark(statement):
@@ -182,7 +182,10 @@ class Casts:
     def _is_entered(self, node: ast.expr) -> bool:
         """Whether it calls only functions that get blocks of their own, or builds an object."""
         targets = self.calls.targets(node) if isinstance(node, ast.Call) else []
-        return bool(targets) and all(f in self.hosts or f.name == "__init__" for f in targets)
+        others = (f for f in targets if f not in self.hosts and f.name != "__init__")
+        bodies = (inner for function in others for inner in self.calls.body(function))
+        is_any = any(f in self.hosts or f.name == "__init__" for f in targets)
+        return is_any and not any(self.calls.find(n, self.ops.runs_module) for n in bodies)
 
     def _runs_here(self, node: ast.expr) -> bool:
         """Whether it computes when its statement runs, other than by an interruption."""
@@ -206,14 +209,19 @@ class Casts:
             self.hosts |= dict.fromkeys(more)
             self._mark_modules()
         nested = {*self.calls.below(n for n in self._marked_nodes() if self._runs_here(n))}
-        if any(host in nested for host in self.hosts.keys() - self.drivers):
-            self.hosts = {
-                h: None for h in self.hosts if h in self.drivers or not self._is_in(h, nested)
-            }
+        if inner := [f for f in self.hosts if f in nested and not self._keeps_its_blocks(f)]:
+            self.hosts = {host: None for host in self.hosts if host not in inner}
             self._mark_modules()
 
-    def _is_in(self, host: Routine, nested: set[Code]) -> bool:
-        return host in nested and isinstance(host, Function) and not self.calls.is_generator(host)
+    def _keeps_its_blocks(self, host: Routine) -> bool:
+        is_generator = isinstance(host, Function) and self.calls.is_generator(host)
+        return is_generator or host in self.drivers or self._is_of_trainer(host)
+
+    def _is_of_trainer(self, routine: Routine) -> bool:
+        """The methods of the object that sets up know whether mixed precision is on."""
+        program = self.program
+        owners = (program.class_of(program.routine(setup.call)) for setup in self.runs.setups)
+        return any(program.class_of(routine) in program.family(cls) for cls in owners if cls)
 
     def _span_nodes(self) -> Iterator[ast.expr]:
         return (node for statement in self.span for node in expressions(statement))
@@ -226,10 +234,11 @@ class Casts:
                 if ops.models.callee(call) or not calls.find(call, ops.runs_module):
                     continue
                 for function in calls.targets(call):
-                    is_own = (is_driver or not program.loops(call)) and function not in inside
                     is_sure = not (calls.is_guess(call) or calls.escapes(function))
+                    is_outer = is_sure and (is_driver or not program.loops(call))
+                    is_own = (is_outer or self._is_of_trainer(function)) and function not in inside
                     is_apart = calls.is_generator(function) or self.interrupts(statement)
-                    if (is_apart or (is_own and is_sure)) and function.name != "__init__":
+                    if (is_apart or is_own) and function.name != "__init__":
                         yield function
         # These are only called by code that cannot be seen.
         for routine in dict.fromkeys(map(program.routine, ops.models.flow.holders)):

@@ -147,11 +147,14 @@ class Effects:
             return last_name(node.value) != "grad"
         if is_store(node) and not isinstance(self.program.parent(node), ast.AugAssign):
             return False
+        is_part = self.models.owns(node) and self.is_without_grad(node)
+        return is_part or (self.may_be_parameter(node) and last_name(node) != "param_groups")
+
+    def may_be_parameter(self, node: ast.expr) -> bool:
+        """Whether it is seen to be taken from a module or an optimizer."""
         made = (o.node if isinstance(o, Item | Row) else o for o in self.origins.of(node))
         names = {last_name(o) for o in made if isinstance(o, ast.Attribute | ast.Call)}
-        is_part = self.models.owns(node) and self.is_without_grad(node)
-        is_weight = is_part or not names.isdisjoint(("bias", "data", "weight", *_GIVE_PARAMETERS))
-        return is_weight and last_name(node) != "param_groups"
+        return not names.isdisjoint(("bias", "data", "weight", *_GIVE_PARAMETERS))
 
     def written_by(self, tensor: ast.expr) -> str | None:
         """The in-place method, or ``=``, that writes to a tensor."""
