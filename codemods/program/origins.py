@@ -276,7 +276,9 @@ class Origins:
         if any(map(self.has_unknown_class, owners)):
             return [store for stores in by_class.values() for store in stores]
         classes = (o.cls if isinstance(o, Instance) else o for o in owners)
-        own = (c for cls in classes if isinstance(cls, ast.ClassDef) for c in self.program.lineage(cls))
+        own = (
+            c for cls in classes if isinstance(cls, ast.ClassDef) for c in self.program.lineage(cls)
+        )
         return [store for cls in dict.fromkeys([None, *own]) for store in by_class.get(cls, ())]
 
     def _index_stores(self, name: str) -> dict[ast.ClassDef | None, list[ast.Attribute]]:

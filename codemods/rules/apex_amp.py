@@ -15,15 +15,17 @@ becomes
 
 ```python
 scaler = torch.amp.GradScaler("cuda")
-with torch.autocast("cuda", dtype=torch.float16):
+with torch.autocast("cuda"):
     loss = criterion(model(x), y)
 scaler.scale(loss).backward()
 scaler.step(optimizer)
 scaler.update()
 ```
 
-All files that share an `initialize` are rewritten together. Where the native form cannot be
-shown to train the same, only the import changes, to `amp_shim`, and APEX002 gives the reason.
+A loop that does not keep to GradScaler's order of calls gets one added module in its place,
+`mixed_precision.py`. All files that share an `initialize` are rewritten together. Native code is
+O1; at O2 or O3, or where no native form would train the same, only the import changes, to
+`amp_shim`, and APEX002 gives the reasons. See [migration.md](migration.md).
 """
 
 from __future__ import annotations

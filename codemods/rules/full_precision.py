@@ -9,7 +9,7 @@ optimizer.step()
 becomes
 
 ```python
-with torch.autocast("cuda", dtype=torch.float16):
+with torch.autocast("cuda"):
     loss = criterion(model(x), y)
 scaler.scale(loss).backward()
 scaler.step(optimizer)

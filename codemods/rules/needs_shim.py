@@ -1,7 +1,7 @@
 """The code runs on `amp_shim`, for the reason given at this line.
 
-`amp-migrate` writes the native form only where it can show that training stays the same. Anywhere
-else it swaps the import:
+`amp-migrate` writes the native form only at O1, and only where training stays the same. Anywhere
+else it swaps the import, and names every obstacle:
 
 ```python
 from amp_shim import amp

@@ -74,7 +74,7 @@ def test_a_default_trains_at_o1_and_the_other_levels_keep_their_meaning(
     assert training.form(files) == "plain"
     assert dtypes(tmp_path, files) == {"torch.float16"}
     assert dtypes(tmp_path, files, "--level", "O0") == {"torch.float32"}
-    with pytest.raises((AssertionError, RuntimeError, SystemExit), match=r"runs at O1|2"):
+    with pytest.raises((AssertionError, SystemExit), match=r"runs at O1|^2$"):
         training.run(tmp_path, files, ["--level", "O2"])
 
 

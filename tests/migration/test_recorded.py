@@ -23,7 +23,7 @@ def comments(text):
 def assert_as_recorded(root, files, case):
     for run in case.extra["runs"]:
         if training.outcome(files) == "native" and {"O2", "O3"} & set(run["argv"]):
-            with pytest.raises((AssertionError, RuntimeError, SystemExit), match=r"O1|SystemExit"):
+            with pytest.raises((AssertionError, SystemExit), match=r"runs at O1|^2$"):
                 training.run(root, files, run["argv"])
             continue
         report = training.run(root, files, run["argv"])

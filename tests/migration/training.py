@@ -1,13 +1,12 @@
 """Migrate a small project, run it, and compare how it trained."""
 
 import ast
-import importlib
+import functools
 import json
 import math
-import os
-import pickle
+import multiprocessing
 import re
-import traceback
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -57,40 +56,30 @@ def form(files):
 
 def run(root, files, argv=()):
     """The report that the script prints last: on the GPU, or else with CUDA's casts on the CPU."""
+    return _worker().submit(_run, root, files, argv).result()
 
-    def script():
-        _, output = harness.run(root, files, argv, modules={"toy": toy, "toolbox": toolbox})
-        return json.loads(output.splitlines()[-1])
 
-    if not torch.cuda.is_available():
-        return _with_cuda_on_the_cpu(script)
+@functools.cache
+def _worker():
+    """`cpu.install()` cannot be undone, so the scripts run in a process of their own."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _choose_device)
+
+
+def _choose_device():
+    torch.set_num_threads(1)
+    if torch.cuda.is_available():
+        torch.set_default_device("cuda")
+    else:
+        cpu.install()
+        torch.zeros(1).cuda()  # From now on, tensors say that they are on the GPU.
+
+
+def _run(root, files, argv):
     try:
-        with torch.device("cuda"):
-            return script()
+        _, output = harness.run(root, files, argv, modules={"toy": toy, "toolbox": toolbox})
     finally:
         amp_shim.reset()
-
-
-def _with_cuda_on_the_cpu(function):
-    """That cannot be undone, so it takes a process of its own."""
-    importlib.import_module("torch._dynamo")  # Every optimizer loads it, which takes a second.
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        with open(writer, "wb") as pipe:
-            try:
-                torch.set_num_threads(1)
-                cpu.install()
-                pipe.write(pickle.dumps((function(), None)))
-            except BaseException:
-                pipe.write(pickle.dumps((None, traceback.format_exc())))
-        os._exit(0)
-    os.close(writer)
-    with open(reader, "rb") as pipe:
-        result, error = pickle.load(pipe)
-    os.waitpid(child, 0)
-    if error:
-        raise RuntimeError(error)
-    return result
+    return json.loads(output.splitlines()[-1])
 
 
 def assert_trains_alike(actual, expected):

@@ -103,7 +103,11 @@ def existing_autocast(casts: Casts, patch: Patch) -> Iterator[Obstacle]:
         is_around = not (
             casts.marks.keys().isdisjoint(body) and starts.isdisjoint(calls.below(nodes))
         )
-        flag, is_inside = _flag(manager, casts), casts.may_be_cast(manager)
+        is_first = calls.library(manager).startswith(("torch.cuda.", "torch.cpu."))
+        flag = argument(manager, "enabled", 0 if is_first else 2)
+        is_inside = casts.may_be_cast(owner.body[0]) and (
+            program.routine(owner.body[0]) not in casts.drivers or owner in casts.marks
+        )
         is_switched = not (flag is None or isinstance(flag, ast.Constant))
         if casts.runs.is_off(manager):
             continue
@@ -117,28 +121,15 @@ def existing_autocast(casts: Casts, patch: Patch) -> Iterator[Obstacle]:
             patch.note(manager, "apex ignored this, and now it does turn mixed precision off")
 
 
-def _autocast_users(casts: Casts) -> Iterator[tuple[ast.expr, ast.With | Function]]:
-    """Each context manager or decorator that may be autocast, with what it governs."""
-    if not casts.program.mentioning("autocast"):
-        return
-    for routine in dict.fromkeys([*casts.drivers, *casts.live]):
+def _autocast_users(casts: Casts) -> Iterator[tuple[ast.Call, ast.With | Function]]:
+    """Each call of autocast that a ``with`` or a decorator may get, with what that governs."""
+    program = casts.program
+    for module in program.mentioning("autocast"):
         found: list[tuple[ast.expr, ast.With | Function]] = []
-        if isinstance(routine, Function):
-            found += [(decorator, routine) for decorator in routine.decorator_list]
-        for statement in flatten(routine.body):
-            if isinstance(statement, ast.With):
-                found += [(item.context_expr, statement) for item in statement.items]
-        yield from (pair for pair in found if _may_be_autocast(pair[0], casts))
-
-
-def _may_be_autocast(node: ast.expr, casts: Casts) -> bool:
-    made = [origin for origin in casts.calls.origins.of(node) if isinstance(origin, ast.Call)]
-    callees = (callee for call in made for callee in casts.calls.outside(call))
-    return any(isinstance(name, str) and name.endswith(".autocast") for name in callees)
-
-
-def _flag(manager: ast.expr, casts: Casts) -> ast.expr | None:
-    if not (isinstance(manager, ast.Call) and last_name(manager) == "autocast"):
-        return manager
-    is_first = ".amp.autocast" in (name := casts.calls.library(manager)) and "torch.amp" not in name
-    return argument(manager, "enabled", 0 if is_first else 2)
+        found += ((item.context_expr, w) for w in module.nodes(ast.With) for item in w.items)
+        found += ((item, f) for f in module.nodes(ast.FunctionDef) for item in f.decorator_list)
+        for manager, owner in (pair for pair in found if casts.is_alive(pair[1].body[0])):
+            made = (o for o in casts.calls.origins.of(manager) if isinstance(o, ast.Call))
+            for call in made:
+                names = (name for name in casts.calls.outside(call) if isinstance(name, str))
+                yield from [(call, owner)] if any(n.endswith(".autocast") for n in names) else ()

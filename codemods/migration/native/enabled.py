@@ -8,13 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from codemods.migration.obstacle import NotPlain
-from codemods.program import binding
+from codemods.program import binding, syntax
 from codemods.program.calls import Calls
 from codemods.program.conditions import simplified
 from codemods.program.constants import declared_options
-from codemods.program.scopes import Function
-from codemods.program.syntax import is_constant, is_pure, is_store, last_name, parts, position
+from codemods.program.program import Program
+from codemods.program.syntax import (
+    is_constant,
+    is_literal,
+    is_load,
+    is_pure,
+    last_name,
+    parts,
+    position,
+    root,
+)
 from codemods.training.precision.amp_runs import AmpRuns
 from codemods.training.precision.setups import Setup
 
@@ -82,57 +90,52 @@ def _is_flag(name: str, calls: Calls) -> bool:
     )
 
 
-def in_caller(term: Term, function: Function, call: ast.Call, runs: AmpRuns) -> Term:
-    """The same condition in the words of one caller."""
-    node = _translated(term.node, function, call, runs.calls)
-    if node is None:
-        raise NotPlain(
-            call,
-            f"the scaler belongs here, but it depends on `{ast.unparse(term.node)}`, which is "
-            f"only known inside `{function.name}`",
-        )
-    settled = {
-        id(part): ast.Constant(runs.answers[part]) for part in parts(node) if part in runs.answers
-    }
-    return replace(term, node=copy.deepcopy(node, settled) if settled else node)
-
-
-def _translated(
-    node: ast.expr, function: Function, call: ast.Call, calls: Calls
-) -> ast.expr | None:
-    stored = {n.attr for n in parts(function) if isinstance(n, ast.Attribute) and is_store(n)}
+def restated(term: Term, at: ast.stmt, runs: AmpRuns) -> Term | None:
+    """The same condition in the words of another place, if that has them."""
     words: dict[int, ast.expr] = {}
-    for part in parts(node):
-        if isinstance(part, ast.Attribute) and part.attr in stored:
+    for name in (node for node in parts(term.node) if isinstance(node, ast.Name)):
+        if not (pair := next(_synonyms(name, at, runs), None)):
             return None
-        if isinstance(part, ast.Name):
-            word = _word_for(part, function, call, calls)
-            if word is None or not is_pure(word):
-                return None
-            words[id(part)] = word
-    return copy.deepcopy(node, words)
+        settled = {
+            id(n): ast.Constant(runs.answers[n]) for n in parts(pair[1]) if n in runs.answers
+        }
+        words[id(pair[0])] = copy.deepcopy(pair[1], settled)
+    return replace(term, node=copy.deepcopy(term.node, words))
 
 
-def _word_for(name: ast.Name, function: Function, call: ast.Call, calls: Calls) -> ast.expr | None:
-    program = calls.program
-    match program.module(function).index.opened[function].bindings.get(name.id, []):
-        case []:
-            return name if means_the_same(name.id, function, call, calls) else None
-        case [ast.arg() as parameter]:
-            value = binding.passed(calls.program, parameter, call)
-            is_default = value is not None and not program.contains(call, value)
-            return None if is_default and not isinstance(value, ast.Constant) else value
-        case [ast.Name() as target] if value := calls.program.assigned(target):
-            is_earlier = position(target) < position(name) and not program.contains(value, name)
-            return _translated(value, function, call, calls) if is_earlier else None
-    return None
+def _synonyms(name: ast.Name, at: ast.stmt, runs: AmpRuns) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """A start of ``name.a.b``, with an expression that means the same at a statement."""
+    program, key = runs.program, runs.conditions.key
+    bindings = [program.module(node).bindings(name.id, node) for node in (name, at)]
+    here, there = ({program.qualified(node) or node for node in side} for side in bindings)
+    if here == there:
+        yield name, name
+    for parameter in (node for node in bindings[0] if isinstance(node, ast.arg) and len(here) == 1):
+        passing = (c for c in syntax.calls(at) if program.routine(name) in runs.calls.targets(c))
+        values = (binding.passed(program, parameter, call) for call in passing)
+        yield from (
+            (name, v)
+            for v in values
+            if v and is_pure(v) and (program.contains(at, v) or is_literal(v))
+        )
+    own = [node for node in runs.calls.body(program.routine(at)) if _is_bound(node, at, program)]
+    node: ast.AST | None = name
+    while isinstance(node, ast.Name | ast.Attribute):
+        alike = (n for n in own if isinstance(n, ast.Name) or last_name(n) == last_name(node))
+        yield from ((node, other) for other in alike if key(other) == key(node))
+        node = program.parent(node)
 
 
-def means_the_same(name: str, here: ast.AST, there: ast.AST, calls: Calls) -> bool:
-    program = calls.program
-    bindings = [program.module(node).bindings(name, node) for node in (here, there)]
-    meanings = [{program.qualified(binding) or binding for binding in side} for side in bindings]
-    return meanings[0] == meanings[1]
+def _is_bound(node: ast.expr, at: ast.stmt, program: Program) -> bool:
+    """Whether it is a variable, or an attribute of one, that has its one value by then."""
+    is_read = isinstance(node, ast.Name | ast.Attribute) and is_load(node)
+    if not is_read or len(bindings := program.definitions(root(node))) != 1:
+        return False
+    routine, [store] = program.routine(at), bindings
+    if isinstance(store, ast.arg):
+        return store in getattr(getattr(routine, "args", None), "args", ())
+    is_earlier = program.statement(store) in routine.body and position(store) < position(at)
+    return is_earlier or program.routine(store) is not routine
 
 
 def render(terms: Sequence[Term], quote: str) -> str | None:

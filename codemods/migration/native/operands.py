@@ -20,8 +20,11 @@ from codemods.program.syntax import (
     last_name,
 )
 from codemods.torch_api import precision
+from codemods.training.dtypes import Dtypes, Kind
 from codemods.training.precision import special_operations as special
 from codemods.training.precision.casts import Casts
+
+_FLOATS = (Kind.FLOAT, Kind.HALF, Kind.LOWERED)
 
 
 class Operands:
@@ -120,7 +123,7 @@ class Operands:
             return True
         while self.ops.name(node) in precision.RESHAPES - {"to"}:
             node = self.ops.operands(node)[0]
-        return self.ops.name(node) in floats or special.is_surely_half(node, self.ops)
+        return self.ops.name(node) in floats or self.program.cached(Dtypes).kind(node) in _FLOATS
 
     def _is_first_of(self, node: ast.expr, names: frozenset[str]) -> bool:
         use = self._use(node)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import ast
-import copy
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 
 from codemods.edits import Append
 from codemods.migration.native.enabled import (
     Term,
-    means_the_same,
     render,
+    restated,
     terms_of_setup,
     terms_of_test,
 )
@@ -22,7 +21,7 @@ from codemods.migration.native.scaler import Scaler
 from codemods.migration.native.spelling import Spelling
 from codemods.migration.obstacle import NotPlain
 from codemods.program.conditions import Condition, Facts
-from codemods.program.syntax import is_load, last_name, parts, position, root
+from codemods.program.syntax import last_name, parts
 from codemods.training.precision.activity import Activity
 from codemods.training.precision.analysis import Training
 from codemods.training.precision.half_values import HalfValues
@@ -131,16 +130,16 @@ class Switches:
         """As few of the conditions that the setups share as show that one has run."""
         own = list(terms_of_setup(setup, self.calls))
         tests = filter(None, (setup.enabled, setup.level))
-        terms = [self._restate(term, statement) for term in own]
+        terms = [restated(term, statement, self.runs) for term in own]
         if not (all(terms) and all(self.runs.is_steady(test, setup.call) for test in tests)):
             return None
         known: dict[Condition, list[Term | None]] = {}
         for test, holds in reversed([*chain(*self.runs.guards_of(setup))]):
             wanted = terms_of_test(test, holds, self.calls, self.runs.answers)
-            restated = [self._restate(term, statement) for term in wanted]
+            words = [restated(term, statement, self.runs) for term in wanted]
             is_shared = self.runs.conditions.truth(test, shared) == holds
-            if is_shared and all(restated) and "__name__" not in map(last_name, parts(test)):
-                known[test, holds] = restated
+            if is_shared and all(words) and "__name__" not in map(last_name, parts(test)):
+                known[test, holds] = words
         if not self._has_run(statement, known):
             return None
         for condition in list(known):
@@ -155,37 +154,3 @@ class Switches:
         facts = frozenset(self.runs.conditions.facts(conditions).items())
         latest = self._activity(facts).before[statement]
         return bool(latest) and None not in latest
-
-    def _restate(self, term: Term, at: ast.stmt) -> Term | None:
-        words: dict[int, ast.expr] = {}
-        for name in (node for node in parts(term.node) if isinstance(node, ast.Name)):
-            if not (pair := next(self._words(name, at), None)):
-                return None
-            words[id(pair[0])] = pair[1]
-        return replace(term, node=copy.deepcopy(term.node, words))
-
-    def _words(self, name: ast.Name, at: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
-        """A start of ``name.a.b``, with an expression that means the same at a statement."""
-        program, key = self.program, self.runs.conditions.key
-        if means_the_same(name.id, name, at, self.calls):
-            yield name, name
-        own = [node for node in self.calls.body(program.routine(at)) if self._is_bound(node, at)]
-        node: ast.AST | None = name
-        while isinstance(node, ast.Name | ast.Attribute):
-            alike = (n for n in own if isinstance(n, ast.Name) or last_name(n) == last_name(node))
-            yield from ((node, other) for other in alike if key(other) == key(node))
-            node = program.parent(node)
-
-    def _is_bound(self, node: ast.expr, at: ast.stmt) -> bool:
-        """Whether it is a variable, or an attribute of one, that has its one value by then."""
-        if not (isinstance(node, ast.Name | ast.Attribute) and is_load(node)):
-            return False
-        program, bindings = self.program, self.program.definitions(root(node))
-        return len(bindings) == 1 and (
-            bindings[0] in getattr(getattr(program.routine(at), "args", None), "args", ())
-            or program.routine(bindings[0]) is not program.routine(at)
-            or (
-                program.statement(bindings[0]) in program.routine(at).body
-                and position(bindings[0]) < position(at)
-            )
-        )

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from codemods.edits import Append, Edit
-from codemods.migration.native.enabled import Term, in_caller, terms_of_test
+from codemods.migration.native.enabled import Term, restated, terms_of_test
 from codemods.migration.obstacle import NotPlain
 from codemods.program.binding import partial_behind
 from codemods.program.conditions import branches
 from codemods.program.program import Program, Routine
 from codemods.program.scopes import Function
-from codemods.program.syntax import is_pure
+from codemods.program.syntax import is_pure, is_store, last_name, parts
 from codemods.training.precision.amp_runs import AmpRuns
 from codemods.training.precision.setups import Setup
 
@@ -126,19 +126,18 @@ class Wiring:
         is_sure = not self.calls.is_guess(call) and not any(
             isinstance(branch, ast.IfExp) for branch, _ in branches(self.program, call)
         )
-        if not (is_plain and is_sure):
-            raise NotPlain(
-                start.statement,
-                f"the scaler belongs in the caller of `{function.name}`, which cannot tell "
-                "whether mixed precision is on",
-            )
+        answers, statement = self.runs.answers, self.program.statement(call)
         terms = [
-            term
-            for branch, holds in around
-            for term in terms_of_test(branch.test, holds, self.calls, self.runs.answers)
+            t for b, holds in around for t in terms_of_test(b.test, holds, self.calls, answers)
         ]
-        lifted = (in_caller(term, function, call, self.runs) for term in (*terms, *start.terms))
-        return Start(self.program.statement(call), tuple(lifted), is_direct=False)
+        terms += start.terms
+        stored = {n.attr for n in parts(function) if isinstance(n, ast.Attribute) and is_store(n)}
+        is_steady = stored.isdisjoint(last_name(n) for term in terms for n in parts(term.node))
+        lifted = [restated(term, statement, self.runs) for term in terms]
+        if not (is_plain and is_sure and is_steady and all(lifted)):
+            reason = f"the caller of `{function.name}` cannot tell whether mixed precision is on"
+            raise NotPlain(start.statement, reason)
+        return Start(statement, tuple(filter(None, lifted)), is_direct=False)
 
     def _outward(self, node: ast.AST) -> Iterator[Routine]:
         while not isinstance(node, ast.Module):

@@ -7,24 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
 
-from codemods.program.binding import passed
 from codemods.program.calls import Calls
 from codemods.program.conditions import (
     Condition,
     Conditions,
     Facts,
-    are_exclusive,
-    combine,
     conjuncts,
     guards,
 )
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.scopes import Function
-from codemods.program.syntax import is_store, position
+from codemods.program.syntax import position
 from codemods.training.precision.setups import Setup
-
-_MAX_DEPTH = 8
 
 
 class AmpRuns:
@@ -39,8 +34,6 @@ class AmpRuns:
         self.program, self.setups, self.answers = program, setups, answers
         self.calls, self.conditions = program.cached(Calls), program.cached(Conditions)
         self.truth, self.is_off = cache(self._truth), cache(self._is_off)
-        self._derived: dict[ast.expr, bool | None] = {}
-        self._depth = 0
         self.is_added = any(setup.is_added for setup in setups)
         self.facts = {setup.call: self._facts_at(setup) for setup in setups}
         self._shared = self.common(list(self.facts))
@@ -58,70 +51,7 @@ class AmpRuns:
     def _truth(self, test: ast.expr) -> bool | None:
         facts = self._own.get(self.program.module(test), self._shared)
         facts = self._own.get(self.program.routine(test), facts)
-        known = self.conditions.truth(test, facts, self.answers)
-        if known is None and test not in self._derived and self._depth < _MAX_DEPTH:
-            self._derived[test] = None  # Stands while a value that depends on itself is followed.
-            self._depth += 1
-            self._derived[test] = self._truth_of_parts(test)
-            self._depth -= 1
-        return self._derived.get(test) if known is None else known
-
-    def _truth_of_parts(self, test: ast.expr) -> bool | None:
-        match test:
-            case ast.UnaryOp(ast.Not(), operand):
-                return None if (inner := self._truth(operand)) is None else not inner
-            case ast.BoolOp(op, values):
-                return combine(op, map(self._truth, values))
-            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
-                return isinstance(op, ast.IsNot) if self._truth(left) else None
-            case ast.IfExp(condition, body, orelse) if (
-                holds := self._truth(condition)
-            ) is not None:
-                return self._truth(body if holds else orelse)
-            case ast.Call(ast.Name("bool"), [value]):
-                return self._truth(value)
-            case ast.Name() | ast.Attribute():
-                answers = {self._truth(value) if value else None for value in self._values(test)}
-                return answers.pop() if len(answers) == 1 else None
-        return None
-
-    def _values(self, variable: ast.Name | ast.Attribute) -> list[ast.expr | None]:
-        """What it may hold during training. None stands for a value that we cannot see."""
-        program = self.program
-        stores = program.definitions(variable)
-        is_open = isinstance(variable, ast.Attribute) and not stores
-        if isinstance(variable, ast.Attribute) and is_open:
-            stores += filter(is_store, program.attributes(variable.attr))
-            is_open = not all(program.instance_of(getattr(s, "value", None)) for s in stores)
-            stores += self.calls.origins.class_attributes(variable)
-        for last in filter(self._comes_with_setup, stores):
-            if all(self._is_overwritten(store, last) for store in stores if store is not last):
-                return [program.assigned(last)]
-        is_unseen = is_open or bool(self.calls.origins.writes(variable))
-        found: list[ast.expr | None] = [None] if is_unseen else []
-        for store in stores:
-            function = program.routine(store)
-            if not isinstance(store, ast.arg):
-                found.append(program.assigned(store))
-            elif isinstance(function, Function) and not self.calls.escapes(function):
-                found += [passed(program, store, call) for call in self.calls.callers(function)]
-            else:
-                found.append(None)
-        return found
-
-    def _comes_with_setup(self, store: ast.AST) -> bool:
-        """Whether it stands in one block with the only setup."""
-        statements = [self.program.statement(setup.call) for setup in self.setups]
-        if len(statements) > 1 or isinstance(store, ast.arg):
-            return False
-        return self.program.statement(store) in self.program.block(statements[0])
-
-    def _is_overwritten(self, store: ast.AST, last: ast.AST) -> bool:
-        program, routine = self.program, self.program.routine(store)
-        if routine is not program.routine(last):
-            return isinstance(routine, ast.Module) or routine.name == "__init__"
-        is_other_arm = are_exclusive(program, store, last)
-        return not program.loops(last) and (is_other_arm or position(store) < position(last))
+        return self.conditions.truth(test, facts, self.answers)
 
     def _is_off(self, node: ast.AST) -> bool:
         """Whether a node only runs without mixed precision."""

@@ -15,7 +15,6 @@ from codemods.torch_api import libraries, objects, precision
 from codemods.training.precision.setups import Setup
 
 _COPIES = ("copy.deepcopy", "torch.optim.swa_utils.AveragedModel")
-_SUBMODULES = ("children", "get_submodule", "modules", "named_children", "named_modules")
 
 
 class Callee(Enum):
@@ -104,16 +103,7 @@ class Models:
         kind = self._kind(func)
         if kind is not Callee.WEIGHTLESS and self.owns(func) and name != "apply":
             return Callee.PART if kind or self.calls.outside(call) else None
-        is_variable = isinstance(func, ast.Name) and kind in (Callee.MODULE, Callee.VALUE)
-        return Callee.PART if is_variable and self._is_taken_from_model(func) else kind
-
-    def _is_taken_from_model(self, variable: ast.expr) -> bool:
-        """As by ``head = model.head``, or by a loop over ``model.children()``."""
-        if any(isinstance(s, ast.expr) and self.owns(s) for s in self.calls.sources(variable)):
-            return True
-        made = (o.node if isinstance(o, Item) else o for o in self.origins.of(variable))
-        calls = (o for o in made if isinstance(o, ast.Call) and last_name(o) in _SUBMODULES)
-        return any(self.owns(receiver(call)) for call in calls)
+        return kind
 
     def is_module(self, value: ast.expr) -> bool:
         return self._kind(value) is Callee.MODULE

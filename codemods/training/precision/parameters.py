@@ -16,6 +16,7 @@ from codemods.program.syntax import (
     last_name,
     position,
     receiver,
+    root,
     same,
 )
 from codemods.torch_api import libraries
@@ -50,17 +51,24 @@ def holds_only(optimizer: ast.expr, model: ast.expr, models: Models) -> bool:
 
     def belongs(origin: Origin) -> bool:
         if not (isinstance(origin, ast.Call) and last_name(origin) in libraries.PARAMETER_METHODS):
-            return origin in made
+            return is_one_model and origin in made
         owner = receiver(origin)
+        if owner and models.program.instance_of(root(owner)) and same(owner, model):
+            return True
         while isinstance(owner, ast.Attribute | ast.Subscript) and owner not in models:
             owner = owner.value
-        return owner is not None and owner in models and made.issuperset(models.origins.of(owner))
+        return (
+            is_one_model
+            and owner is not None
+            and owner in models
+            and made.issuperset(models.origins.of(owner))
+        )
 
     found = parameters_of(optimizer, models)
     # One factory may make several models, which then have the same origins.
     alike = (node for node in models.given if not made.isdisjoint(models.origins.of(node)))
     is_one_model = len({ast.unparse(node) for node in alike}) == 1
-    return is_one_model and bool(found) and all(map(belongs, found))
+    return bool(found) and all(map(belongs, found))
 
 
 def holds_exactly(optimizer: ast.expr, call: ast.expr, models: Models) -> bool:

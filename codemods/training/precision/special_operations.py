@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from codemods.program.constants import numbers
 from codemods.program.origins import Instance
-from codemods.program.reaching import reaching
 from codemods.program.syntax import argument, is_store, items, last_name, receiver
 from codemods.torch_api import precision
+from codemods.training.dtypes import Dtypes, Kind
 from codemods.training.precision.casts import Casts
 from codemods.training.precision.half_values import HalfValues
 from codemods.training.precision.operations import Operations
@@ -45,45 +45,13 @@ def unfound_losses(found: Sequence[ast.Call], casts: Casts) -> Iterator[ast.Call
 
 def lowered_by_autocast(casts: Casts, registered: frozenset[str]) -> Iterator[ast.Call]:
     """apex ran these in the type of their operands. One float16 operand shows that all were."""
-    ops, program = casts.ops, casts.program
+    program, dtypes = casts.program, casts.program.cached(Dtypes)
     for name in sorted(precision.LOWERED_BY_AUTOCAST - registered):
         for call in filter(None, map(program.call_of, program.named(name))):
             if not program.qualified(call.func).startswith("torch.") or not casts.may_be_cast(call):
                 continue
-            if not any(is_surely_half(node, ops) for value in call.args for node in items(value)):
+            if Kind.LOWERED not in (dtypes.kind(n) for value in call.args for n in items(value)):
                 yield call
-
-
-def is_surely_half(node: ast.expr, ops: Operations, depth: int = 0) -> bool:
-    """Whether it comes from a product or a linear layer, through nothing but reshapes."""
-    if depth > 8:
-        return False
-    if isinstance(node, ast.Subscript):
-        return is_surely_half(node.value, ops, depth + 1)
-    if isinstance(node, ast.Name):
-        value = reaching_value(node, ops)
-        return value is not None and is_surely_half(value, ops, depth + 1)
-    if isinstance(node, ast.Call) and ops.name(node) in precision.RESHAPES - {"to"}:
-        return any(is_surely_half(value, ops, depth + 1) for value in ops.operands(node)[:1])
-    if isinstance(node, ast.Call) and ops.models.callee(node):
-        made = ops.calls.origins.of(node.func)
-        layers = [ops.calls.library(o) if isinstance(o, ast.Call) else "" for o in made]
-        return bool(layers) and all(
-            name.startswith(("torch.nn.Linear", "torch.nn.Conv")) for name in layers
-        )
-    return ops.name(node) in precision.LOWERED
-
-
-def reaching_value(name: ast.Name, ops: Operations) -> ast.expr | None:
-    """The one value that a variable can have at a place."""
-    program = ops.program
-    stores = reaching(program, name)
-    if len(stores) != 1:
-        return None
-    statement = program.statement(stores[0])
-    if isinstance(statement, ast.Assign) and last_name(statement.value) in precision.RESHAPES:
-        return statement.value  # Also for each piece of a split.
-    return program.assigned(stores[0])
 
 
 def widened_operands(casts: Casts) -> list[ast.expr]:
