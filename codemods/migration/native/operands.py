@@ -139,11 +139,9 @@ class Operands:
 
     def limit_fills(self) -> None:
         """A mask value that float16 cannot hold becomes the nearest that the tensor can."""
-        done: set[ast.expr] = set()
-        for tensor, value, size in special.oversized_fills(self.casts.half):
-            if not self.casts.is_alive(value) or value in done:
-                continue
-            done.add(value)
+        for tensor, value, size in (
+            fill for fill in self.casts.fills if fill[0] in self.casts.half
+        ):
             self.patch.explain(value, "float16 cannot hold a mask value")
             if dtype := self._dtype(tensor):
                 function, end = ("max", "min") if size < 0 else ("min", "max")

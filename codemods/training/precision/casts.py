@@ -22,14 +22,15 @@ from codemods.program.syntax import (
     expressions,
     flatten,
     is_pure,
+    is_store,
     last_name,
     parts,
     receiver,
 )
-from codemods.torch_api import libraries
+from codemods.torch_api import libraries, precision
 from codemods.training.precision.activity import Activity
 from codemods.training.precision.amp_runs import AmpRuns
-from codemods.training.precision.half_values import HalfValues, halved_by_hand
+from codemods.training.precision.half_values import HalfValues, halved_by_hand, oversized_fills
 from codemods.training.precision.iterations import Iterations
 from codemods.training.precision.operations import Operations
 from codemods.training.precision.setups import Backward
@@ -53,11 +54,13 @@ class Casts:
         self.steps = [n for n in own if isinstance(n, ast.Call) and ops.effects.is_step(n)]
         self.is_in_iteration = Iterations(self.calls, [b.call for b in backwards], []).contains
         self.live = dict.fromkeys(live_functions(self.program, self.drivers))
+        self.is_in_module = cache(self._is_in_module)
         self.interrupts, self._below = cache(self._interrupts), cache(self._list_below)
         spans = (s for b in backwards for s in find_span(b, ops, self.interrupts))
         self.span = dict.fromkeys(s for s in flatten(spans) if not self._is_exempt(s))
         #: Where the code itself makes float16 data.
         self.by_hand = [n for n in halved_by_hand(ops) if self.is_alive(n) and not runs.is_off(n)]
+        self.fills = list(oversized_fills(ops, [*self.drivers, *self.live]))
         #: The routines whose statements are marked.
         self.hosts = dict(self.drivers)
         #: Each statement that needs autocast, with the expressions that are the reason.
@@ -79,19 +82,41 @@ class Casts:
 
     # What is cast
 
-    @cached_property
-    def forwards(self) -> dict[Code, None]:
-        """All code that a module may run, since a container of modules hides its calls."""
-        methods = [f for f in self.live if f.name == "forward" and self.program.class_of(f)]
-        return dict.fromkeys(closure(list[Code](methods), self.calls.callees))
+    def _is_in_module(self, routine: Routine) -> bool:
+        """Whether it is a ``forward``, or is called from one."""
+        above = self.calls.above(routine.body[:1])
+        return any(isinstance(f, Function) and f.name == "forward" for f in above)
 
     def _marked_nodes(self) -> list[ast.expr]:
         return [node for statement in self.marks for node in self._cast_parts(statement)]
 
     def _cast_code(self) -> list[ast.expr]:
-        own = self._marked_nodes()
-        called = dict.fromkeys([*self.calls.below(own), *self.forwards])
-        return [*own, *(node for code in called for node in self.calls.body(code))]
+        """The marked code and its helpers. Of the modules, only those in which a dtype matters."""
+        calls, marked = self.calls, self._marked_nodes()
+
+        def helpers(nodes: Sequence[ast.expr]) -> Iterator[Code]:
+            return (f for n in nodes if not self.ops.models.callee(n) for f in calls.may_run(n))
+
+        called = closure([*helpers(marked), *self._sensitive], lambda f: helpers(calls.body(f)))
+        return [*marked, *(node for code in called for node in calls.body(code))]
+
+    @cached_property
+    def _sensitive(self) -> list[Function]:
+        """The code of modules that has a special operation, or leaves a value for the hosts."""
+        program, calls = self.program, self.calls
+        names = {*precision.FLOAT_UNDER_APEX, *precision.WRITES, "einsum", "numpy"}
+        found: list[ast.AST] = [node for name in sorted(names) for node in program.attributes(name)]
+        found += (value for _, value, _ in self.fills)
+        nodes = [node for host in self.hosts for node in calls.body(host)]
+        nodes += (
+            n for _, call in self._helper_calls for f in calls.may_run(call) for n in calls.body(f)
+        )
+        for name in dict.fromkeys(n.attr for n in nodes if isinstance(n, ast.Attribute)):
+            if name not in libraries.HARMLESS_METHODS:
+                found += filter(is_store, program.attributes(name))
+        above = self.live if self.training_only else calls.above(filter(self.is_alive, found))
+        functions = (f for f in above if isinstance(f, Function) and f not in self.hosts)
+        return [f for f in functions if f.name != "__init__" and self.is_in_module(f)]
 
     def may_be_cast(self, node: ast.AST) -> bool:
         """Any function may be reached by a route that cannot be seen."""
@@ -204,14 +229,17 @@ class Casts:
 
     def _enter_evaluations(self) -> None:
         """A function that evaluates gets its own block, unless it also runs inside another."""
-        inside = {*self.forwards, *self.calls.below(self._span_nodes())}
-        while more := [f for f in self._evaluations(inside) if f not in self.hosts]:
+        inside = set(self.calls.below(self._span_nodes()))
+        while more := [f for f in self._evaluations(inside) if self._is_new(f)]:
             self.hosts |= dict.fromkeys(more)
             self._mark_modules()
         nested = {*self.calls.below(n for n in self._marked_nodes() if self._runs_here(n))}
         if inner := [f for f in self.hosts if f in nested and not self._keeps_its_blocks(f)]:
             self.hosts = {host: None for host in self.hosts if host not in inner}
             self._mark_modules()
+
+    def _is_new(self, function: Routine) -> bool:
+        return function not in self.hosts and not self.is_in_module(function)
 
     def _keeps_its_blocks(self, host: Routine) -> bool:
         is_generator = isinstance(host, Function) and self.calls.is_generator(host)
@@ -242,18 +270,18 @@ class Casts:
                         yield function
         # These are only called by code that cannot be seen.
         for routine in dict.fromkeys(map(program.routine, ops.models.flow.holders)):
-            if routine in self.live and routine not in inside and routine not in self.hosts:
+            if routine in self.live and routine not in inside and self._is_new(routine):
                 for f in calls.above(n for n in calls.body(routine) if ops.runs_model(n)):
                     is_unseen = f in self.live and (calls.escapes(f) or not calls.callers(f))
                     if is_unseen and isinstance(f, Function) and f not in inside:
                         yield f
 
     def _mark_consumers(self) -> None:
-        program, inside = self.program, self.forwards
+        program = self.program
         self.uncovered = []
         for node, use in self.half.uses():
             routine, statement = program.routine(use), program.statement(use)
-            if routine in inside and routine not in self.hosts:
+            if routine not in self.hosts and self.is_in_module(routine):
                 continue
             if not self.half.needs_autocast(node, use) or self.runs.is_off(use):
                 continue

@@ -5,7 +5,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterable, Iterator
 
-from codemods.program.syntax import arguments, is_constant, is_load, items, last_name, receiver
+from codemods.program.constants import numbers
+from codemods.program.program import Routine
+from codemods.program.syntax import (
+    argument,
+    arguments,
+    is_constant,
+    is_load,
+    is_store,
+    items,
+    last_name,
+    receiver,
+)
 from codemods.program.values import Flow
 from codemods.torch_api import precision
 from codemods.training.precision.models import Callee
@@ -14,6 +25,7 @@ from codemods.training.precision.operations import Operations
 _GIVE_FLOAT32 = (
     precision.NEVER_HALF | precision.LOSSES | precision.FLOAT_ON_CUDA | precision.FLOAT_UNDER_APEX
 ) | {"cpu"}
+_MAX_TARGETS = 4
 
 
 class HalfValues:
@@ -29,11 +41,19 @@ class HalfValues:
         self.add(sources)
 
     def _ends(self, node: ast.expr) -> bool:
-        """A tensor that is multiplied in place keeps its own dtype, and a loss is only logged."""
-        parent = self.program.parent(node)
+        """A tensor that is multiplied in place keeps its own dtype."""
+        parent, call = self.program.parent(node), self.program.call_around(node)
         is_factor = isinstance(parent, ast.AugAssign) and isinstance(parent.op, ast.Mult | ast.Div)
-        is_loss = isinstance(node, ast.Name) and self._losses & {*self.program.definitions(node)}
-        return is_factor or bool(is_loss and self.program.call_around(node))
+        return is_factor or bool(call and (self._is_loss(node) or self._is_anyones(call)))
+
+    def _is_loss(self, node: ast.expr) -> bool:
+        """What is handed a loss only logs it."""
+        stores = self.program.definitions(node) if isinstance(node, ast.Name) else []
+        return not self._losses.isdisjoint(stores)
+
+    def _is_anyones(self, call: ast.Call) -> bool:
+        """Whether it may run so many functions that following them would flood the program."""
+        return len(self.calls.targets(call)) > _MAX_TARGETS
 
     def __contains__(self, node: ast.AST | None) -> bool:
         return node in self.flow.holders or node in self.flow.containers
@@ -75,7 +95,7 @@ class HalfValues:
         """False only if the use is known to take a float16 operand as well outside autocast."""
         if self.ops.name(use) in precision.CAST_BY_AUTOCAST or self.ops.models.callee(use):
             return True
-        if not isinstance(use, ast.Call) or self._ends(node):
+        if not isinstance(use, ast.Call) or self._is_loss(node):
             return False
         if self.ops.effects.is_unknown(use):
             is_record = not (self.ops.is_used(use) or self.calls.library(use))  # As by a logger.
@@ -84,7 +104,7 @@ class HalfValues:
 
     def _is_opaque(self, call: ast.Call) -> bool:
         """Whether it runs code of the project that its arguments cannot be followed into."""
-        return any(
+        return self._is_anyones(call) or any(
             isinstance(code, ast.Lambda)
             or code.name in ("forward", "__call__")
             or len(self.calls.bind(call, code)) < len(arguments(call))
@@ -157,3 +177,25 @@ def halved_by_hand(ops: Operations) -> Iterator[ast.expr]:
         is_module = ops.models.owns(owner) or (owner and ops.calls.classes(owner))
         if not (is_module or last_name(call) in ("autocast", "finfo", "initialize", "print")):
             yield call
+
+
+def oversized_fills(
+    ops: Operations, routines: Iterable[Routine]
+) -> Iterator[tuple[ast.expr, ast.expr, float]]:
+    """Each tensor that is filled with a number that float16 cannot hold, with that number."""
+    program = ops.program
+    for node in (node for routine in dict.fromkeys(routines) for node in ops.calls.body(routine)):
+        tensor: ast.expr | None
+        if isinstance(node, ast.Subscript) and is_store(node):
+            tensor, value = node.value, program.assigned(node)
+        elif isinstance(node, ast.Call) and last_name(node) in precision.FILLS:
+            is_function = bool(program.qualified(node.func))
+            tensor = argument(node, "input", 0) if is_function else receiver(node)
+            index = precision.FILLS[last_name(node)] + is_function
+            value = argument(node, "value", index) or argument(node, "fill_value")
+        else:
+            continue
+        size = max(numbers(program, value) if value else [], key=abs, default=0)
+        is_cast = isinstance(node, ast.Call) and argument(node, "dtype")
+        if tensor and value and abs(size) > precision.HALF_MAX and not is_cast:
+            yield tensor, value, size

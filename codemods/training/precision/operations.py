@@ -53,19 +53,23 @@ class Operations:
 
     def _lends_model(self, node: ast.expr) -> bool:
         """Whether unknown code computes something with a model that it is given."""
-        if not (isinstance(node, ast.Call) and self.is_used(node)):
+        if not (isinstance(node, ast.Call) and arguments(node) and self.is_used(node)):
             return False
         if not (self.effects.is_unknown(node) or self.name(node) in precision.MODULE_RUNNERS):
             return False
         is_given = any(value in self.models for value in arguments(node))
         return is_given and not libraries.is_class(last_name(node))
 
-    def _rebuilds_model(self, node: ast.expr) -> bool:
+    def _rebuilds_model(self, node: ast.Call) -> bool:
         """Like ``model = load(model, path)``."""
         parent = self.program.parent(node)
         targets = parent.targets if isinstance(parent, ast.Assign) else []
-        given = (value for value in self.operands(node) if value in self.models)
-        return bool(targets) and any(same(target, value) for value in given for target in targets)
+        values = (v for v in (*arguments(node), receiver(node)) if v and last_name(v))
+        return any(
+            last_name(target) == last_name(value) and same(target, value) and value in self.models
+            for value in values
+            for target in targets
+        )
 
     def may_lower(self, node: ast.expr) -> bool:
         """Whether apex may have run it, or something inside it, in float16."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from codemods.program.constants import numbers
 from codemods.program.origins import Instance
-from codemods.program.syntax import argument, is_store, items, last_name, receiver
+from codemods.program.scopes import Function
+from codemods.program.syntax import items, last_name, receiver
 from codemods.torch_api import precision
 from codemods.training.dtypes import Dtypes, Kind
 from codemods.training.precision.casts import Casts
@@ -70,16 +71,16 @@ def widened_operands(casts: Casts) -> list[ast.expr]:
         for node, use in uses
         if ops.name(use) in precision.FLOAT_UNDER_APEX or _is_result(use, casts)
     ]
+    # What a module is given is mostly the output of another.
     named = (n for name in precision.FLOAT_UNDER_APEX for n in casts.program.attributes(name))
-    if any(casts.program.call_of(node) and casts.may_be_cast(node) for node in named):
-        # What a module is given is mostly the output of another.
-        forwards = (f for f in casts.live if f.name == "forward")
-        inputs = HalfValues(ops, (p for method in forwards for p in method.args.args[1:]))
-        found += (
-            node
-            for node, use in inputs.uses()
-            if ops.name(use) in precision.FLOAT_UNDER_APEX and inputs.needs_float32(node, use)
-        )
+    above = casts.calls.above(filter(casts.may_be_cast, named))
+    forwards = (f for f in above if isinstance(f, Function) and f.name == "forward")
+    inputs = HalfValues(ops, (p for method in forwards for p in method.args.args[1:]))
+    found += (
+        node
+        for node, use in inputs.uses()
+        if ops.name(use) in precision.FLOAT_UNDER_APEX and inputs.needs_float32(node, use)
+    )
     return [
         node
         for node in dict.fromkeys([*found, *casts.uncovered])
@@ -89,33 +90,13 @@ def widened_operands(casts: Casts) -> list[ast.expr]:
 
 def _is_result(use: ast.expr, casts: Casts) -> bool:
     """Whether what goes to the CPU here has left a model, on the way that this script takes."""
-    if casts.program.routine(use) in casts.forwards:
+    if casts.is_in_module(casts.program.routine(use)):
         return _goes_to_numpy(use, casts.ops)
     return not casts.hosts.keys().isdisjoint(casts.calls.above([use]))
 
 
 def _goes_to_numpy(node: ast.expr, ops: Operations) -> bool:
     return any(last_name(outer) == "numpy" for outer in ops.program.ancestors(node))
-
-
-def oversized_fills(half: HalfValues) -> Iterator[tuple[ast.expr, ast.expr, float]]:
-    """Each float16 tensor that is filled with a number that it cannot hold, with that number."""
-    ops, program = half.ops, half.program
-    pairs: list[tuple[ast.expr, ast.expr | None]] = []
-    for node, use in half.uses():
-        index = precision.FILLS.get(ops.name(use))
-        if index is not None and isinstance(use, ast.Call) and ops.operands(use)[0] is node:
-            value = argument(use, "value", index + (receiver(use) is not node))
-            pairs += (
-                [] if argument(use, "dtype") else [(node, value or argument(use, "fill_value"))]
-            )
-    for node in half.flow.holders:
-        if isinstance(item := program.parent(node), ast.Subscript) and is_store(item):
-            pairs += [(node, program.assigned(item))] if item.value is node else []
-    for tensor, value in pairs:
-        size = max(numbers(program, value) if value else [], key=abs, default=0)
-        if value and abs(size) > precision.HALF_MAX:
-            yield tensor, value, size
 
 
 def beyond_range(half: HalfValues) -> Iterator[ast.expr]:
