@@ -56,7 +56,7 @@ def scale_of(loss: Tensor) -> Scale | None:
 
 @contextlib.contextmanager
 def watching(losses: Sequence[Tensor]) -> Iterator[dict[str, list[tuple[str, str]]]]:
-    """Collect, in a backward pass: the loss, each sum, and all since the last matrix product."""
+    """Collect, in a backward pass: the loss, each sum, and all from the last matrix product."""
     seen: dict[str, list[tuple[str, str]]] = defaultdict(list)
 
     def note(name: str, line: str, gradients: Sequence[Tensor | None]) -> None:
@@ -66,9 +66,10 @@ def watching(losses: Sequence[Tensor]) -> Iterator[dict[str, list[tuple[str, str
                 seen[name].append((str(first.dtype).removeprefix("torch."), line))
 
     roots = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    tail = _until_products(roots)
+    tail, products = _until_products(roots)
     sums = {node for node in graph_nodes(losses) if _SUMS.match(node.name())}
     named = [(_name(node), node) for node in tail | sums if node.name() != _CAST]
+    named += [("product", node) for node in products]
     marked = [node for node in tail if _LOSS in node.metadata]
     named += [("loss", node) for node in marked or map(_before_casts, roots)]
     handles = [
@@ -82,16 +83,19 @@ def watching(losses: Sequence[Tensor]) -> Iterator[dict[str, list[tuple[str, str
             handle.remove()
 
 
-def _until_products(roots: list[Any]) -> set[Any]:
-    found, pending = set(), list(roots)
+def _until_products(roots: list[Any]) -> tuple[set[Any], set[Any]]:
+    """The nodes since the last matrix products, and those products."""
+    found, products, pending = set(), set(), list(roots)
     while pending:
         node = pending.pop()
         if node is None or node in found or not node.next_functions:
             continue
-        if not _PRODUCTS.search(node.name()):
+        if _PRODUCTS.search(node.name()):
+            products.add(node)
+        else:
             found.add(node)
             pending.extend(earlier for earlier, _ in node.next_functions)
-    return found
+    return found, products
 
 
 def _before_casts(node: Any) -> Any:

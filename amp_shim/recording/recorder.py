@@ -62,7 +62,7 @@ class Recorder:
                 "is_dynamic": bool(scale and scale.is_dynamic),
                 "line": lines.calling_line(),
                 "site": site,
-                "dtypes": self.modules.take_pass(),
+                "dtypes": self.modules.take_pass() or [dtype for dtype, _ in seen["product"]],
                 "operations": seen,
                 **overflow,
             }

@@ -1,7 +1,7 @@
 """Measures what an optimizer is given and what it does, and pins the weights afterwards."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from amp_shim.recording.overflow import parameters_of
 from amp_shim.recording.summaries import norm, on_host, sketch
+
+Summary = dict[str, list[float]]
 
 # These choose a kernel, and not what it computes.
 _NOT_SETTINGS = ("params", "foreach", "fused", "capturable", "differentiable")
@@ -100,20 +102,31 @@ def _plain(value: object) -> object:
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else None
 
 
-def _gradients(params: list[Tensor], scale: float) -> dict[str, Any]:
-    norms, sketches = [], []
-    for param in params:
-        gradient = torch.zeros(1, device="cpu") if param.grad is None else on_host(param.grad)
-        norms.append(norm(gradient) / scale)
-        sketches.append((sketch(gradient) / scale).tolist())
-    return {"gradients": norms, "sketches": sketches}
+def _gradients(params: list[Tensor], scale: float) -> dict[str, Summary]:
+    return {"gradients": _summary(_gradient(param).div_(scale) for param in params)}
 
 
-def _changes(params: list[Tensor], weights: list[Tensor]) -> dict[str, list[float]]:
+def _changes(params: list[Tensor], weights: list[Tensor]) -> dict[str, Summary]:
     """Each parameter's change: as it is, and with each element times its gradient."""
-    plain, weighted = [], []
+    plain, weighted = _summary([]), _summary([])
     for param, old in zip(params, weights, strict=True):
         change = on_host(param).sub_(old)
-        plain.append(norm(change))
-        weighted.append(0.0 if param.grad is None else norm(change * on_host(param.grad)))
+        _add(plain, change)
+        _add(weighted, change.mul_(_gradient(param)))
     return {"changes": plain, "weighted_changes": weighted}
+
+
+def _gradient(param: Tensor) -> Tensor:
+    return torch.zeros((), device="cpu") if param.grad is None else on_host(param.grad)
+
+
+def _summary(tensors: Iterable[Tensor]) -> Summary:
+    summary: Summary = {"norms": [], "sketch": []}
+    for tensor in tensors:
+        _add(summary, tensor)
+    return summary
+
+
+def _add(summary: Summary, tensor: Tensor) -> None:
+    summary["norms"].append(norm(tensor))
+    summary["sketch"] += sketch(tensor).tolist()

@@ -91,7 +91,7 @@ def applied_overflow(run: Run) -> Difference | None:
         *(
             Difference(number, rank, "skipped steps", detail + if_forced(step), line=step.line)
             for number, rank, step in _numbered(run)
-            if step.update and not all(map(math.isfinite, step.update.gradients))
+            if step.update and not math.isfinite(step.update.gradients.norm)
         )
     )
 

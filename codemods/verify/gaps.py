@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from codemods.verify.alignment import Difference, Pair, change, pairs
-from codemods.verify.records import Run, Sketch, Update
+from codemods.verify.records import Run, Sketch, Summary, Update
 
 
 class Bound(NamedTuple):
@@ -72,7 +72,9 @@ class Gaps:
 
     def turn(self) -> float | None:
         """How far apart the gradients typically are, if it is far and rounding may be the cause."""
-        turns = [gap.size for gap in self._gaps if gap.bound == DIRECTION]
+        turns = [
+            g.size for g in self._gaps if (g.bound, g.where.quantity) == (DIRECTION, "gradients")
+        ]
         typical = statistics.median(turns or [0])
         # A backward pass is linear, so only a forward pass can amplify rounding.
         has_rounded = any(gap.size > 1e-4 for gap in self._gaps if gap.bound == LOSS)
@@ -124,37 +126,32 @@ def _update(pair: Pair) -> Iterator[Gap]:
         detail = change(f"{len(old.names)} parameters", len(new.names))
         yield Gap(math.inf, WHOLE, pair.difference("gradients", detail))
         return
-    yield from _norms(pair, new, "gradients", old.gradients, new.gradients, _SMALLEST_SHARE)
-    was, now = ([x for sketch in each.sketches for x in sketch] for each in (old, new))
-    apart = _apart(was, now)
-    yield Gap(apart, DIRECTION, pair.difference("gradients", f"the two are {apart:.0%} apart"))
+    yield from _tensors(pair, new, "gradients", old.gradients, new.gradients, _SMALLEST_SHARE)
     # Adam makes a full update of a gradient that is all rounding, such as that of a bias before a
     # batch norm. So a gap counts only as far as it remains where there is a gradient.
-    plain = _norms(pair, new, "update", old.changes, new.changes, 1)
-    weighted = _norms(pair, new, "update", old.weighted_changes, new.weighted_changes, 1)
+    plain = _tensors(pair, new, "update", old.changes, new.changes, 1)
+    weighted = _tensors(pair, new, "update", old.weighted_changes, new.weighted_changes, 1)
     for gap, check in zip(plain, weighted, strict=True):
-        is_checked = any(old.weighted_changes) and check.size < gap.size
+        is_checked = old.weighted_changes.norm and check.size < gap.size
         yield replace(gap, shift=math.copysign(check.size, gap.shift)) if is_checked else gap
-    edited = (math.hypot(*each.edits) for each in (old, new))
-    was_moved, is_moved = edited
+    was_moved, is_moved = math.hypot(*old.edits), math.hypot(*new.edits)
     where = pair.difference("changes to the weights between steps", change(was_moved, is_moved))
-    yield Gap(
-        relative(was_moved, is_moved, _SMALLEST_SHARE * math.hypot(*old.changes)), STATE, where
-    )
+    yield Gap(relative(was_moved, is_moved, _SMALLEST_SHARE * old.changes.norm), STATE, where)
 
 
-def _norms(
-    pair: Pair, update: Update, quantity: str, olds: list[float], news: list[float], share: float
+def _tensors(
+    pair: Pair, update: Update, quantity: str, old: Summary, new: Summary, share: float
 ) -> Iterator[Gap]:
-    """The gap of the whole, and then that of each parameter."""
-    series = update.names[0], len(update.names)
-    was, now = math.hypot(*olds), math.hypot(*news)
-    whole = pair.difference(quantity, f"norm {change(was, now)}")
-    yield Gap(relative(was, now, 0), WHOLE, whole, series)
-    for index, (name, old, new) in enumerate(zip(update.names, olds, news, strict=True)):
+    """The gap of the whole norm, that of each parameter's, and then the distance."""
+    series, whole = (update.names[0], len(update.names)), old.norm
+    where = pair.difference(quantity, f"norm {change(whole, new.norm)}")
+    yield Gap(relative(whole, new.norm, 0), WHOLE, where, series)
+    for index, (name, was, now) in enumerate(zip(update.names, old.norms, new.norms, strict=True)):
         name = name or f"parameter {index + 1} of the optimizer"  # Master weights have none.
-        where = pair.difference(quantity, f"norm {change(old, new)}", name)
-        yield Gap(relative(old, new, share * was), PARAMETER, where, series)
+        where = pair.difference(quantity, f"norm {change(was, now)}", name)
+        yield Gap(relative(was, now, share * whole), PARAMETER, where, series)
+    apart = _apart(old.sketch, new.sketch)
+    yield Gap(apart, DIRECTION, pair.difference(quantity, f"the two are {apart:.0%} apart"))
 
 
 def _state(aligned: list[Pair]) -> Iterator[Gap]:

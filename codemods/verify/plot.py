@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +15,8 @@ _PANELS: dict[str, Callable[[Step], float | None]] = {
     "loss": lambda step: (
         statistics.mean(each.loss for each in step.passes) if step.passes else None
     ),
-    "gradient norm": lambda step: math.hypot(*step.update.gradients) if step.update else None,
-    "update norm": lambda step: math.hypot(*step.update.changes) if step.update else None,
+    "gradient norm": lambda step: step.update.gradients.norm if step.update else None,
+    "update norm": lambda step: step.update.changes.norm if step.update else None,
     "loss scale": lambda step: step.passes[0].scale if step.passes else None,
 }
 _STYLES: dict[str, dict[str, Any]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ class Pass:
     line: str
     #: The same for passes that the script makes at the same place.
     site: int
-    #: Those of the modules that it went through.
+    #: Those of the modules that it went through, or with none, of its last matrix products.
     dtypes: list[str]
     #: By name, the dtype and line of each sum, and of each operation near the loss.
     operations: dict[str, list[tuple[str, str]]]
@@ -46,22 +47,31 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """Of one tensor for each parameter: their norms, and their sketches end to end."""
+
+    norms: list[float]
+    sketch: Sketch
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.norms)
+
+
+@dataclass(frozen=True)
 class Update:
-    """An update that was applied. Each list but ``groups`` has an entry for each parameter."""
+    """An update that was applied."""
 
     names: list[str | None]
     #: The size and the settings of each parameter group.
     groups: list[tuple[int, dict[str, Any]]]
-    #: Of the gradients.
-    sketches: list[Sketch]
-    # The rest are norms.
+    #: The norm of each parameter, and of what the script did to it since the step before.
     weights: list[float]
-    gradients: list[float]
-    changes: list[float]
-    #: Of the change with each element times its gradient.
-    weighted_changes: list[float]
-    #: Of what the script itself did to the weights since the step before.
     edits: list[float]
+    gradients: Summary
+    changes: Summary
+    #: The changes, with each element times its gradient.
+    weighted_changes: Summary
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,8 @@ class Run:
 
     def dtypes(self) -> set[str]:
         """Those that training ran in."""
-        return {d for step in self.all_steps() for seen in step.trained.values() for d in seen}
+        of_modules = (seen for step in self.all_steps() for seen in step.trained.values())
+        return set().union(*of_modules, *(each.dtypes for each in self.passes()))
 
 
 class Reader:
@@ -154,6 +165,7 @@ class Reader:
         if event == "stall":
             self.run.stalled = passes
         elif event == "step":
-            update = fields.pop("update")
+            if update := fields.pop("update"):
+                update |= {k: Summary(**v) for k, v in update.items() if isinstance(v, dict)}
             step = Step(passes, update and Update(**update), **fields)
             self.run.ranks.setdefault(rank, []).append(step)

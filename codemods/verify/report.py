@@ -132,8 +132,8 @@ def _step_fields(step: Step) -> dict[str, Any]:
         "loss_scales": [each.scale for each in step.passes],
         "skipped": step.update is None,
         "forced_overflow": any(each.forced for each in step.passes),
-        "gradient_norm": step.update and _finite(math.hypot(*step.update.gradients)),
-        "update_norm": step.update and _finite(math.hypot(*step.update.changes)),
+        "gradient_norm": step.update and _finite(step.update.gradients.norm),
+        "update_norm": step.update and _finite(step.update.changes.norm),
         "dtypes": {module: sorted(seen) for module, seen in sorted(step.trained.items())},
     }
 

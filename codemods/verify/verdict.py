@@ -104,14 +104,16 @@ class _Comparison:
 
     def _first_run(self) -> Run:
         before = self._run(self._old)
-        if before.status and not _was_forced(before):
+        if before.status:
             before = self._repaired(before)
-        if _was_forced(before) and (before.status or faults.applied_overflow(before)):
-            self.result.notes.append(
-                "The code from before the change does not survive an overflow, so none was forced."
-            )
+        if "forced" in before.facts and (before.status or faults.applied_overflow(before)):
             self._old = replace(self._old, overflow=False)
-            return self._first_run()
+            before = self._run(self._old)
+            if not before.status:
+                self.result.notes.append(
+                    "The code from before the change does not survive an overflow, so none was "
+                    "forced."
+                )
         _require_steps(before, "before")
         return before
 
@@ -194,10 +196,6 @@ class _Comparison:
             raise CannotRun(_not_repeatable(before, repeat, apart))
 
 
-def _was_forced(run: Run) -> bool:
-    return "forced" in run.facts
-
-
 def _require_evidence(before: Run, after: Run, coverage: Coverage) -> None:
     if not coverage.is_any:
         raise CannotRun(
@@ -230,7 +228,7 @@ def _require_steps(run: Run, label: str) -> None:
 
 
 def _require_training(run: Run) -> None:
-    changes = [math.hypot(*step.update.changes) for step in run.all_steps() if step.update]
+    changes = [step.update.changes.norm for step in run.all_steps() if step.update]
     if not all(map(math.isfinite, changes)):
         raise CannotRun("The weights become inf or NaN, both before and after the change.")
     if not any(changes):

@@ -4,7 +4,7 @@ import pytest
 
 from codemods.verify import verdict
 from codemods.verify.coverage import Coverage
-from codemods.verify.records import Pass, Run, Step, Update
+from codemods.verify.records import Pass, Run, Step, Summary, Update
 
 LEVEL = [1] * 6
 
@@ -12,7 +12,8 @@ LEVEL = [1] * 6
 def run_with(gradients, loss=1.0, sketch=(1, 0), dtype="float16"):
     def step(norm):
         backward = Pass(loss, 128.0, False, "train.py:1", 0, [dtype], {}, False, False, None)
-        update = Update(["weight"], [(1, {})], [sketch], [1.0], [norm], [0.1], [0.1], [0.0])
+        change = Summary([0.1], [0.1])
+        update = Update(["w"], [(1, {})], [1.0], [0.0], Summary([norm], sketch), change, change)
         return Step([backward], update, "train.py:2", {"net": {dtype: ""}}, {}, {}, [], 1, 1, 1)
 
     return Run({0: list(map(step, gradients))}, called_a_model=True)

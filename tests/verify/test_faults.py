@@ -170,6 +170,33 @@ def test_gradients_of_the_right_size_that_point_elsewhere():
     assert (found.step, found.quantity) == (1, "gradients")
 
 
+def test_an_update_of_the_right_size_that_points_elsewhere():
+    plain = (
+        "class Plain(torch.optim.Optimizer):\n"
+        "    def step(self):\n"
+        "        for p in self.param_groups[0]['params']:\n"
+        "            p.data -= 0.1 * p.grad\n"
+        "optimizer = Plain(model.parameters(), {})"
+    )
+    before, after = (edited(script, setup(plain)) for script in (APEX, NATIVE))
+
+    found = verify(before, edited(after, ("-= 0.1", "+= 0.1")), steps=4).difference
+
+    assert (found.step, found.quantity) == (1, "update")
+
+
+def test_a_model_with_no_modules_of_its_own():
+    bare = [
+        setup("model = nn.ParameterList([torch.randn(8, 4)])"),
+        setup("optimizer = torch.optim.SGD(model.parameters(), 0.1)"),
+        ("model(x)", "x @ model[0]"),
+    ]
+    no_autocast = edited(NATIVE, ("torch.float16)", "enabled=False)"))
+
+    assert verify(APEX, NATIVE, bare, steps=3).verdict == "same"
+    assert verify(APEX, no_autocast, bare, steps=3).difference.quantity == "dtype"
+
+
 RESNET = """model = nn.Sequential(
     nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 8, 1), *(Block() for _ in range(4)),
     nn.Flatten(), nn.Linear(32, 4),
