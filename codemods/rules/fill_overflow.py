@@ -40,7 +40,7 @@ from codemods.torch_api import precision
 from codemods.training.dtypes import Dtypes, Kind
 
 CODE = "AMP008"
-TRIGGERS = ("fill", "full", "torch", "e-", "eps", "EPS")
+TRIGGERS = ("fill", "full", "torch")
 _FLOAT_MAX = 3.4e38
 #: Half the smallest float16, which is the largest number that rounds to zero.
 _VANISHES = 2**-25
@@ -66,14 +66,20 @@ def check(module: Module, program: Program, options: Options) -> Iterator[Findin
                     f"torch.finfo(tensor.dtype).{'min' if size < 0 else 'max'} of this very tensor"
                 )
                 yield module.finding(call, CODE, message)
-    for node, tensor, margin in _margins(module):
-        size = constants.number(program, margin) if _reaches_pole(program, node) else None
-        if size and 0 < size <= _VANISHES and _is_half(dtypes, tensor):
+    for node, value, margin in _margins(module):
+        tensor = _measured(program, value)
+        if not _reaches_pole(program, node) or dtypes.kind(tensor) not in (Kind.LOWERED, Kind.HALF):
+            continue
+        size = constants.number(program, margin)
+        if not (size and 0 < size <= _VANISHES and dtypes.is_half(tensor)):
+            continue
+        is_widened = tensor is not value and any(r.is_apex for r in dtypes.regions(tensor))
+        if not (is_widened or dtypes.is_tested(node)):
             message = (
                 f"{size:g} is zero in float16, so under mixed precision it does not keep this "
                 "value from zero; call .float() on the tensor first"
             )
-            yield from () if dtypes.is_tested(node) else [module.finding(node, CODE, message)]
+            yield module.finding(node, CODE, message)
 
 
 def _margins(module: Module) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:
@@ -117,15 +123,12 @@ def _reaches_pole(program: Program, node: ast.expr) -> bool:
     return False
 
 
-def _is_half(dtypes: Dtypes, node: ast.expr) -> bool:
-    """Autocast leaves `std` and `var` in float16, which apex widened."""
+def _measured(program: Program, node: ast.expr) -> ast.expr:
+    """The tensor of a `std` or a `var`. Autocast leaves these in float16, and apex did not."""
     if not (isinstance(node, ast.Call) and last_name(node) in precision.FLOAT_UNDER_APEX):
-        return dtypes.is_half(node)
-    is_function = dtypes.program.qualified(node.func).startswith("torch.")
-    tensor = argument(node, "input", 0) if is_function else receiver(node)
-    if tensor is None or not dtypes.is_half(tensor):
-        return False
-    return not any(region.is_apex for region in dtypes.regions(tensor))
+        return node
+    is_function = program.qualified(node.func).startswith("torch.")
+    return (argument(node, "input", 0) if is_function else receiver(node)) or node
 
 
 def _size(program: Program, value: ast.expr) -> float | None:

@@ -32,7 +32,7 @@ from codemods.program.syntax import argument, is_store, items, receiver
 from codemods.training.dtypes import Dtypes, Kind
 
 CODE = "AMP012"
-TRIGGERS = ("torch", "index_", "scatter")
+TRIGGERS = ("torch",)
 #: The position of the value. Autocast promotes for the out-of-place forms that are not here.
 _METHODS = dict.fromkeys("index_put_ masked_scatter masked_scatter_ put_".split(), 1)
 _METHODS |= dict.fromkeys("index_add index_add_ index_copy_ index_reduce index_reduce_".split(), 2)

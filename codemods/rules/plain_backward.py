@@ -48,7 +48,7 @@ from codemods.training.order.gradients import corrects_for_scale
 from codemods.training.order.timeline import Timeline, text, timelines
 
 CODE = "AMP003"
-TRIGGERS = (*scalers.TRIGGERS, "Function")
+TRIGGERS = (*scalers.TRIGGERS, "autograd")
 CHANGES_RESULTS = True
 _SHAPE_ONLY = names("device dim dtype is_cuda ndim new_ones numel ones_like shape size")
 

@@ -90,8 +90,8 @@ class TiedImports(NamedTuple):
                 isinstance(other, list) and stops(program, other)
             ):
                 return True
-        function = program.module(node).function(node)
-        callers = program.references(function) if function and may_ask_callers else []
+        function = self.module.function(node)
+        callers = self.module.named(function.name) if function and may_ask_callers else []
         return bool(callers) and all(self._is_switched(caller, False) for caller in callers)
 
     def _is_rebound(self, item: Import) -> bool:

@@ -145,12 +145,13 @@ class Timeline:
         if event.optimizer is None or self.all(Kind.UNKNOWN):
             return None
         earlier = self.before(event, Kind.UPDATE, *kinds, of=event.optimizer)
-        if not self.loops(event) and self.all(Kind.UPDATE) and not self._has_unseen_update:
+        if not self.loops(event):
             earlier.append(event)  # The loop is in some caller.
         for other in (other for other in earlier if other.kind in kinds):
             between = self.events[self.events.index(other) : self.events.index(event)]
             if other == event:
                 is_sure = self._loops_without_update(event, event.optimizer)
+                is_sure = is_sure and (bool(self.loops(event)) or not self._has_unseen_update)
             else:
                 is_nested = self.implies(event, other) or self.implies(other, event)
                 is_sure = (
