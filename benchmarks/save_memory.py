@@ -4,7 +4,8 @@
 
 Memory is the most that a forward and backward pass allocate beyond the weights and gradients. The
 three variants take turns in one process, and the time is the median: of the process on a CPU, and
-of the clock on a GPU. Autocast is float16 on a GPU and bfloat16 on a CPU.
+of the clock on a GPU. Autocast is float16 on a GPU. On a CPU it is bfloat16, and only for the
+transformer: a half-precision convolution there can unfold its input, which outweighs all else.
 """
 
 import argparse
@@ -69,7 +70,7 @@ class Recurrent(nn.Module):
 
 def transformer(gpu: bool) -> tuple[nn.Module, tuple[int, ...]]:
     """BERT-base on a GPU."""
-    width, rows, length = (768, 64, 512) if gpu else (64, 4, 64)
+    width, rows, length = (768, 64, 512) if gpu else (64, 8, 128)
     layers = (
         nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.1, "gelu", batch_first=True)
         for _ in range(12)
@@ -78,8 +79,8 @@ def transformer(gpu: bool) -> tuple[nn.Module, tuple[int, ...]]:
 
 
 def resnet(gpu: bool) -> tuple[nn.Module, tuple[int, ...]]:
-    """ResNet-50 on a GPU, and an eighth as wide on a CPU."""
-    base, rows, size = (64, 128, 224) if gpu else (8, 4, 64)
+    """ResNet-50 on a GPU, and a quarter as wide on a CPU."""
+    base, rows, size = (64, 128, 224) if gpu else (16, 8, 224)
     blocks, inputs = [], base
     for stage, depth in enumerate([3, 4, 6, 3]):
         for index in range(depth):
@@ -126,7 +127,7 @@ def compare(name: str, options: argparse.Namespace, calls: dict[str, object]) ->
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
     def step() -> None:
-        with torch.autocast(options.device, enabled=name != "lstm" or gpu):
+        with torch.autocast(options.device, enabled=gpu or name == "transformer"):
             loss = model(batch)[:, 0].float().square().mean()
         loss.backward()
         optimizer.step()

@@ -147,11 +147,13 @@ def test_unwatch_undoes_any_number_of_watches():
             False,
             "amp-shim --cpu --save-memory a.py",
         ),
+        ({}, False, "amp-shim --save-memory python 'a b.py'"),
         ({"LOCAL_RANK": "1"}, False, "amp-shim --save-memory"),
         ({"AMP_SHIM_COMMAND": "jupyter lab"}, True, "amp_shim.install(save_memory=True)"),
     ],
 )
 def test_what_to_paste(variables, interactive, line, monkeypatch):
     monkeypatch.setattr(_fatal, "is_interactive", lambda: interactive)
+    monkeypatch.setattr(sys, "orig_argv", ["python", "a b.py"])
     with mock.patch.dict(os.environ, variables, clear=True):
         assert _note._save_memory()[1].strip() == line

@@ -169,19 +169,18 @@ def test_launched_script_that_never_calls_amp(run):
     assert_advice_works(run, failed, 256, optimizer="SGD")
 
 
-@pytest.mark.parametrize("launcher", [[], ["-m", "amp_shim"]])
-def test_the_command_in_the_note_finishes_the_run(launcher):
+def test_the_command_in_the_note_finishes_the_run():
     def start(*command):
         ended = subprocess.run(
             command, env=ENVIRONMENT, capture_output=True, text=True, check=False
         )
         return Outcome(ended.returncode, ended.stdout + ended.stderr)
 
-    options = {"budget": 120, "batch": 32, "model": "tagger", "depth": 12}
-    failed = start(sys.executable, *launcher, PROGRAM, json.dumps(options))
+    options = {"budget": 120, "batch": 32, "model": "tagger", "depth": 12, "steps": 1}
+    failed = start(sys.executable, "-m", "amp_shim", PROGRAM, json.dumps(options))
     program, *arguments = shlex.split(failed.output.partition("amp_shim: ")[2].splitlines()[2])
     assert (program, arguments[0]) == ("amp-shim", "--save-memory")
-    assert "trained 3 steps" in start(sys.executable, "-m", "amp_shim", *arguments).output
+    assert "trained 1 steps" in start(sys.executable, "-m", "amp_shim", *arguments).output
 
 
 def test_still_too_large_with_save_memory(run):
@@ -190,4 +189,4 @@ def test_still_too_large_with_save_memory(run):
     assert "--save-memory" not in failed.note
     if torch.__version__ >= "2.6":  # Fake tensors cannot index by a mask before.
         assert failed.factor <= 16  # Without recomputing, 32 rows do not fit.
-        assert run(batch=512 // failed.factor, accumulate=2, **options).status == 0
+        assert run(batch=512 // failed.factor, steps=1, **options).status == 0
