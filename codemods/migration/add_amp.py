@@ -62,7 +62,9 @@ def _add(program: Program, calls: Sequence[ast.Call], options: Options) -> Patch
     if options.dtype == "bfloat16" and spelling.device == "cuda":
         bfloat16.check_on_cuda(program)
     training = Training(program, *loops.describe(program, calls, is_scaled), {})
-    casts, refused = training.casts, list(special_operations.refused_calls(training.casts))
+    casts = training.casts
+    casts.mark_the_rest()
+    refused = list(special_operations.refused_calls(casts))
     if is_scaled:
         loops.check_scaling(training)
     for obstacle in find_conflicts(casts, refused):

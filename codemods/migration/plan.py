@@ -23,6 +23,8 @@ def plan(project: Project, options: Options) -> list[Finding]:
     native: set[AmpFile] = set()
     fallbacks: list[tuple[Group, list[Finding]]] = []
     for group in find_groups(project):
+        if _has_just_gone_to_shim(group, project):
+            continue
         outcome = _try_native(group, project, options)
         if isinstance(outcome, list):
             fallbacks.append((group, outcome))
@@ -41,6 +43,13 @@ def plan(project: Project, options: Options) -> list[Finding]:
         elif options.to != "shim":
             findings += reasons
     return findings
+
+
+def _has_just_gone_to_shim(group: Group, project: Project) -> bool:
+    """An earlier round of this run has given the reasons."""
+    before = (project.original(file.module.path) for file in group.files)
+    is_swapped = any(source and "amp_shim" not in source.text for source in before)
+    return is_swapped and not any(file.on_apex for file in group.files)
 
 
 def _program(group: Group, project: Project) -> Program:

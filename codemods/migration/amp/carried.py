@@ -27,11 +27,15 @@ def uses_through(start: ast.expr, program: Program) -> list[Use]:
     calls = program.cached(Calls)
     for node in program.definitions(start):
         if not any(isinstance(outer, ast.ExceptHandler) for outer in program.ancestors(node)):
-            raise Obstacle(node, "this name is sometimes amp and sometimes something else")
+            raise Obstacle(
+                node, "this name is sometimes amp and sometimes something else", "test a flag"
+            )
     flow = Flow(calls)
     flow.add(start)
     for node in flow.exits:
-        raise Obstacle(node, "amp itself goes where its uses cannot all be found")
+        raise Obstacle(
+            node, "amp itself goes where its uses cannot all be found", "import it there"
+        )
     found = []
     for holder in flow.holders:
         node = holder

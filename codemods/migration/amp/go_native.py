@@ -45,11 +45,12 @@ def go_native(
     for node in stored:
         with obstacles.caught():
             uses += carried.uses_through(node, program)
+    is_complete = not obstacles.found or not stored
     answers: dict[AmpFile, dict[ast.expr, bool]] = {}
     for file in files:
         with obstacles.caught():
             answers[file] = unimport.known_answers(file, program)
-    if uses := list(dict.fromkeys(uses)):
+    if is_complete and (uses := list(dict.fromkeys(uses))):
         known = dict.fromkeys(stored, True)
         known |= {test: answer for found in answers.values() for test, answer in found.items()}
         _rewrite(uses, known, Spelling(options, patch), obstacles)
@@ -80,7 +81,10 @@ def _rewrite(
         return
 
     training = Training(program, setups, backwards, answers)
-    casts, refused = training.casts, list(special_operations.refused_calls(training.casts))
+    casts = training.casts
+    if not (obstacles.found and casts.span):
+        casts.mark_the_rest()
+    refused = list(special_operations.refused_calls(casts))
     obstacles.found += _unseen_training(training)
     obstacles.found += conflicts.find_conflicts(casts, refused)
     obstacles.found += conflicts.existing_autocast(casts, patch)

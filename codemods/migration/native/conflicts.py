@@ -83,7 +83,8 @@ def _missing_passes(casts: Casts) -> Iterator[Obstacle]:
         above = calls.above([backward.call])
         made = (o for o in calls.origins.of(backward.loss) if isinstance(o, ast.Call | ast.BinOp))
         if not (
-            any(program.routine(statement) in above for statement in casts.marks)
+            casts.calls.does(backward.statement, casts.ops.may_run_model)
+            or any(program.routine(statement) in above for statement in casts.marks)
             or any(program.statement(node) in casts.marks for node in made)
         ):
             yield Obstacle(

@@ -9,8 +9,8 @@ evaluate. A call of any other function is cast as a whole.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from collections.abc import Container, Iterator, Sequence
+from functools import cache, cached_property, partial
 
 from codemods.program.calls import Code
 from codemods.program.liveness import live_functions
@@ -50,23 +50,32 @@ class Casts:
         self._passes = {backward.statement: backward for backward in backwards}
         self._events = [*(s.call for s in runs.setups), *(b.call for b in backwards)]
         self.drivers = dict.fromkeys(self.calls.above(self._events))
-        own = (node for routine in self.drivers for node in self.calls.body(routine))
-        self.steps = [n for n in own if isinstance(n, ast.Call) and ops.effects.is_step(n)]
+        named = filter(None, map(self.program.call_of, self.program.attributes("step")))
+        steps = [call for call in named if ops.effects.is_step(call)]
+        self.steps = [step for step in steps if self.program.routine(step) in self.drivers]
+        self._stepping = {*self.drivers, *self.calls.above(steps)}
         self.is_in_iteration = Iterations(self.calls, [b.call for b in backwards], []).contains
         self.live = dict.fromkeys(live_functions(self.program, self.drivers))
         self.is_in_module = cache(self._is_in_module)
-        self.interrupts, self._below = cache(self._interrupts), cache(self._list_below)
+        self.interrupts = cache(self._interrupts)
         spans = (s for b in backwards for s in find_span(b, ops, self.interrupts))
         self.span = dict.fromkeys(s for s in flatten(spans) if not self._is_exempt(s))
-        #: Where the code itself makes float16 data.
-        self.by_hand = [n for n in halved_by_hand(ops) if self.is_alive(n) and not runs.is_off(n)]
-        self.fills = list(oversized_fills(ops, [*self.drivers, *self.live]))
         #: The routines whose statements are marked.
         self.hosts = dict(self.drivers)
+        self.activity = Activity(runs, self.hosts, {})
         #: Each statement that needs autocast, with the expressions that are the reason.
-        self.marks: dict[ast.stmt, list[ast.expr]] = {}
+        self.marks: dict[ast.stmt, list[ast.expr]] = {statement: [] for statement in self.span}
         #: The float16 operands of operations that no block can hold.
         self.uncovered: list[ast.expr] = []
+
+    def mark_the_rest(self) -> None:
+        """Beyond the spans. This follows values through the whole program, which takes time."""
+        ops, backwards = self.ops, self.backwards
+        #: Where the code itself makes float16 data.
+        self.by_hand = [
+            n for n in halved_by_hand(ops) if self.is_alive(n) and not self.runs.is_off(n)
+        ]
+        self.fills = list(oversized_fills(ops, [*self.drivers, *self.live]))
         self._mark_modules()
         if not self.training_only:
             self._enter_evaluations()
@@ -111,9 +120,11 @@ class Casts:
         nodes += (
             n for _, call in self._helper_calls for f in calls.may_run(call) for n in calls.body(f)
         )
-        for name in dict.fromkeys(n.attr for n in nodes if isinstance(n, ast.Attribute)):
-            if name not in libraries.HARMLESS_METHODS:
-                found += filter(is_store, program.attributes(name))
+        read = {n.attr for n in nodes if isinstance(n, ast.Attribute)} - libraries.HARMLESS_METHODS
+        stores = (
+            n for f in self.live if f.name != "__init__" for n in calls.body(f) if is_store(n)
+        )
+        found += (node for node in stores if isinstance(node, ast.Attribute) and node.attr in read)
         above = self.live if self.training_only else calls.above(filter(self.is_alive, found))
         functions = (f for f in above if isinstance(f, Function) and f not in self.hosts)
         return [f for f in functions if f.name != "__init__" and self.is_in_module(f)]
@@ -145,10 +156,7 @@ class Casts:
             return isinstance(node, ast.Yield | ast.YieldFrom)
         if node in self._events or is_backward(node) or self.ops.effects.is_step(node):
             return True
-        if any(function in self.drivers for function in self.calls.targets(node)):
-            return True
-        is_helper = not self.ops.models.callee(node) and self.calls.targets(node)
-        return bool(is_helper and self.calls.find(node, self.ops.effects.is_step))
+        return not self._stepping.isdisjoint(self.calls.targets(node))
 
     def hoisted(self, statement: ast.stmt) -> list[ast.expr] | None:
         """The arguments that go under autocast ahead of an interruption. None if that fails."""
@@ -229,12 +237,11 @@ class Casts:
 
     def _enter_evaluations(self) -> None:
         """A function that evaluates gets its own block, unless it also runs inside another."""
-        inside = set(self.calls.below(self._span_nodes()))
-        while more := [f for f in self._evaluations(inside) if self._is_new(f)]:
+        while more := [f for f in self._evaluations() if self._is_new(f)]:
             self.hosts |= dict.fromkeys(more)
             self._mark_modules()
-        nested = {*self.calls.below(n for n in self._marked_nodes() if self._runs_here(n))}
-        if inner := [f for f in self.hosts if f in nested and not self._keeps_its_blocks(f)]:
+        nested = (f for f in self.hosts if not self._keeps_its_blocks(f))
+        if inner := [f for f in nested if self._is_called_from(self.marks, f)]:
             self.hosts = {host: None for host in self.hosts if host not in inner}
             self._mark_modules()
 
@@ -251,11 +258,14 @@ class Casts:
         owners = (program.class_of(program.routine(setup.call)) for setup in self.runs.setups)
         return any(program.class_of(routine) in program.family(cls) for cls in owners if cls)
 
-    def _span_nodes(self) -> Iterator[ast.expr]:
-        return (node for statement in self.span for node in expressions(statement))
+    def _is_called_from(self, statements: Container[ast.stmt], routine: Routine) -> bool:
+        above = (f for f in self.calls.above(routine.body[:1]) if isinstance(f, Function))
+        sites = (call for function in above for call in self.calls.callers(function))
+        return any(self.program.statement(call) in statements for call in sites)
 
-    def _evaluations(self, inside: set[Code]) -> Iterator[Function]:
+    def _evaluations(self) -> Iterator[Function]:
         program, ops, calls = self.program, self.ops, self.calls
+        is_inside = partial(self._is_called_from, self.span)
         for statement in self._candidates:
             is_driver = program.routine(statement) in self.drivers
             for call in (node for node in expressions(statement) if isinstance(node, ast.Call)):
@@ -264,16 +274,16 @@ class Casts:
                 for function in calls.targets(call):
                     is_sure = not (calls.is_guess(call) or calls.escapes(function))
                     is_outer = is_sure and (is_driver or not program.loops(call))
-                    is_own = (is_outer or self._is_of_trainer(function)) and function not in inside
+                    is_own = (is_outer or self._is_of_trainer(function)) and not is_inside(function)
                     is_apart = calls.is_generator(function) or self.interrupts(statement)
                     if (is_apart or is_own) and function.name != "__init__":
                         yield function
         # These are only called by code that cannot be seen.
         for routine in dict.fromkeys(map(program.routine, ops.models.flow.holders)):
-            if routine in self.live and routine not in inside and self._is_new(routine):
+            if routine in self.live and self._is_new(routine) and not is_inside(routine):
                 for f in calls.above(n for n in calls.body(routine) if ops.runs_model(n)):
                     is_unseen = f in self.live and (calls.escapes(f) or not calls.callers(f))
-                    if is_unseen and isinstance(f, Function) and f not in inside:
+                    if is_unseen and isinstance(f, Function):
                         yield f
 
     def _mark_consumers(self) -> None:
@@ -288,7 +298,10 @@ class Casts:
             if routine in self.hosts:
                 leading = [(statement, use)] if use in self._candidates.get(statement, ()) else []
             else:
-                leading = [pair for pair in self._helper_calls if routine in self._below(pair[1])]
+                above = set(self.calls.above([use]))
+                leading = [
+                    p for p in self._helper_calls if not above.isdisjoint(self.calls.may_run(p[1]))
+                ]
             leading = [(caller, reason) for caller, reason in leading if self._can_mark(caller)]
             for caller, reason in leading:
                 if reason not in self.marks.setdefault(caller, []):
@@ -305,6 +318,3 @@ class Casts:
             for node in nodes
             if self.calls.may_run(node) and not self._is_entered(node)
         ]
-
-    def _list_below(self, node: ast.expr) -> frozenset[Code]:
-        return frozenset(self.calls.below([node]))

@@ -11,6 +11,7 @@ from codemods.program.syntax import (
     argument,
     arguments,
     is_constant,
+    is_literal,
     is_load,
     is_store,
     items,
@@ -188,6 +189,8 @@ def oversized_fills(
         tensor: ast.expr | None
         if isinstance(node, ast.Subscript) and is_store(node):
             tensor, value = node.value, program.assigned(node)
+            if not (value and is_literal(value)):
+                continue
         elif isinstance(node, ast.Call) and last_name(node) in precision.FILLS:
             is_function = bool(program.qualified(node.func))
             tensor = argument(node, "input", 0) if is_function else receiver(node)

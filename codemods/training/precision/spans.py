@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from codemods.program.calls import Test
 from codemods.program.program import Program, closure
@@ -29,25 +29,26 @@ def find_span(
         return [node for inner in flatten([statement]) for node in expressions(inner)]
 
     def does(statement: ast.stmt, test: Test) -> bool:
-        return not interrupts(statement) and any(calls.find(n, test) for n in nodes(statement))
+        return not interrupts(statement) and (
+            any(map(test, nodes(statement))) or any(calls.find(n, test) for n in nodes(statement))
+        )
 
     def callers(statement: ast.stmt) -> list[ast.stmt]:
-        if any(does(earlier, ops.may_lower) for earlier in leading_to(statement, program)):
-            return []
         routine = program.routine(statement)
-        return [program.statement(way) for way in ways if routine in calls.targets(way)]
+        found = [program.statement(way) for way in ways if routine in calls.targets(way)]
+        earlier = reversed(leading_to(statement, program)) if found else ()
+        return [] if any(does(other, ops.may_lower) for other in earlier) else found
 
     for end in closure([backward.statement], callers):
         given = parts(backward.loss) if end is backward.statement else expressions(end)
         for is_barrier, group in groupby(leading_to(end, program), interrupts):
             run = [] if is_barrier else list(group)
-            starts = [i for i, s in enumerate(run) if does(s, ops.may_run_model)]
-            ends = [
-                index
-                for index, statement in enumerate(run)
-                if does(statement, ops.may_need_autocast) or _assigns(nodes(statement), given)
-            ]
-            yield from run[starts[0] : ends[-1] + 1] if starts else ()
+            run = list(dropwhile(lambda statement: not does(statement, ops.may_run_model), run))
+            while run[1:] and not _assigns(nodes(run[-1]), given):
+                if does(run[-1], ops.may_need_autocast):
+                    break
+                run.pop()
+            yield from run
 
 
 def leading_to(statement: ast.stmt, program: Program) -> list[ast.stmt]:
