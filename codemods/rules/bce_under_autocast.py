@@ -26,8 +26,8 @@ from codemods.program.program import Program, spelled
 from codemods.program.syntax import (
     argument,
 )
-from codemods.training.autocast import Autocast
-from codemods.training.dtypes import Dtypes
+from codemods.training.precision.autocast import Autocast
+from codemods.training.precision.dtypes import Dtypes
 
 CODE = "AMP007"
 TRIGGERS = ("BCELoss", "binary_cross_entropy")

@@ -36,7 +36,7 @@ from codemods.program.syntax import argument, is_constant, is_load, last_name
 from codemods.program.values import Flow
 from codemods.program.versions import is_guarded
 from codemods.torch_api import precision
-from codemods.training.devices import only_moves
+from codemods.training.precision.devices import only_moves
 
 CODE = "TORCH007"
 TRIGGERS = ("byte", "ByteTensor", "uint8")

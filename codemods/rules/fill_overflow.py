@@ -37,7 +37,7 @@ from codemods.program.program import Program
 from codemods.program.reaching import reaching
 from codemods.program.syntax import argument, last_name, receiver
 from codemods.torch_api import precision
-from codemods.training.dtypes import Dtypes, Kind
+from codemods.training.precision.dtypes import Dtypes, Kind
 
 CODE = "AMP008"
 TRIGGERS = ("fill", "full", "torch")

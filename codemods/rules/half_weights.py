@@ -37,10 +37,10 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.torch_api import precision
-from codemods.training.autocast import Autocast
 from codemods.training.order import scalers
 from codemods.training.order.events import Event, Kind
 from codemods.training.order.timeline import Timeline, timelines
+from codemods.training.precision.autocast import Autocast
 
 CODE = "AMP011"
 TRIGGERS = scalers.TRIGGERS

@@ -29,7 +29,7 @@ from codemods.findings import Finding, Options
 from codemods.program.module import Module
 from codemods.program.program import Program
 from codemods.program.syntax import argument, is_store, items, receiver
-from codemods.training.dtypes import Dtypes, Kind
+from codemods.training.precision.dtypes import Dtypes, Kind
 
 CODE = "AMP012"
 TRIGGERS = ("torch",)

@@ -34,8 +34,8 @@ from codemods.program.program import Program
 from codemods.program.syntax import (
     receiver,
 )
-from codemods.training.autocast import Autocast
 from codemods.training.order.scalers import Scalers
+from codemods.training.precision.autocast import Autocast
 
 CODE = "AMP006"
 TRIGGERS = ("autocast",)

@@ -20,9 +20,9 @@ from codemods.program.syntax import (
     last_name,
 )
 from codemods.torch_api import precision
-from codemods.training.dtypes import Dtypes, Kind
 from codemods.training.precision import special_operations as special
 from codemods.training.precision.casts import Casts
+from codemods.training.precision.dtypes import Dtypes, Kind
 
 _FLOATS = (Kind.FLOAT, Kind.HALF, Kind.LOWERED)
 

@@ -10,8 +10,8 @@ from codemods.program.origins import Instance
 from codemods.program.scopes import Function
 from codemods.program.syntax import items, last_name, receiver
 from codemods.torch_api import precision
-from codemods.training.dtypes import Dtypes, Kind
 from codemods.training.precision.casts import Casts
+from codemods.training.precision.dtypes import Dtypes, Kind
 from codemods.training.precision.half_values import HalfValues
 from codemods.training.precision.operations import Operations
 

@@ -23,8 +23,8 @@ from codemods.program.syntax import (
     receiver,
 )
 from codemods.torch_api import names, precision
-from codemods.training.autocast import Autocast, Region
-from codemods.training.devices import only_moves
+from codemods.training.precision.autocast import Autocast, Region
+from codemods.training.precision.devices import only_moves
 
 _LOWERED = (precision.LOWERED | {"einsum", "scaled_dot_product_attention"}) - {"prelu"}
 _LAYERS = names("Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d")
