@@ -127,7 +127,7 @@ def test_no_imports_go_in_a_circle():
 #: A part of `amp_shim` imports only itself and the parts after it.
 RUNTIME = """__main__ launcher recording cpu contrib parallel optimizers normalization fp16_utils
 multi_tensor_apply amp _api oom memory _scaling _autocast _model
-_threads _process _state _policy _graph _torch _containers _requirements""".split()
+_threads _process _state _policy _graph _torch _command _containers _requirements""".split()
 
 
 def test_the_runtimes_imports_point_down():

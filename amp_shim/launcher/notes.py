@@ -192,12 +192,10 @@ def _amp_migrate(*arguments: str) -> str:
     return os.fsdecode(done.stdout)
 
 
-def _command(*more: str) -> str | None:
-    """The user's own command, unless the launcher was installed from Python."""
-    given = {"--cpu": "AMP_SHIM_CPU", "--save-memory": "AMP_SHIM_SAVE_MEMORY"}
-    options = [option for option, name in given.items() if os.environ.get(name) or option in more]
-    command = os.environ.get("AMP_SHIM_COMMAND")
-    return command and " ".join(["amp-shim", *options, command])
+def _command(*options: str) -> str | None:
+    from amp_shim import _command  # Only after an error of torch's, which the package needs.
+
+    return _command.under_launcher(*options)
 
 
 def _frames(error: Exception) -> list[tuple[FrameType, int]]:

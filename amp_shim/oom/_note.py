@@ -1,13 +1,9 @@
 """The text of the out-of-memory note."""
 
-import multiprocessing
-import os
-import shlex
-import sys
 import textwrap
 from collections.abc import Iterator
 
-from amp_shim import memory
+from amp_shim import _command, memory
 from amp_shim.oom import _fatal
 from amp_shim.oom._diagnosis import Diagnosis, Verdict
 from amp_shim.oom._failure import Phase
@@ -43,14 +39,9 @@ def _save_memory() -> list[str]:
     lead = "Activations are the cause. To train with the same batch in less memory,"
     if _fatal.is_interactive():
         return [f"{lead} restart and begin with:", "    amp_shim.install(save_memory=True)"]
-    launcher = f"amp-shim {'--cpu ' if os.environ.get('AMP_SHIM_CPU') else ''}--save-memory"
-    # A worker's own arguments are not what the user typed.
-    is_worker = "LOCAL_RANK" in os.environ or multiprocessing.parent_process() is not None
-    if command := os.environ.get(
-        "AMP_SHIM_COMMAND", "" if is_worker else shlex.join(sys.orig_argv)
-    ):
-        return [f"{lead} run:", f"    {launcher} {command}"]
-    return [f"{lead} put this before your command:", f"    {launcher}"]
+    if command := _command.under_launcher("--save-memory"):
+        return [f"{lead} run:", f"    {command}"]
+    return [f"{lead} put this before your command:", f"    {_command.launcher('--save-memory')}"]
 
 
 def _size(count: float) -> str:
