@@ -119,11 +119,6 @@ class Origins:
                 found += (write for write in hidden if writes.sets(program, write, cls, node.attr))
         return found
 
-    def class_attributes(self, node: ast.Attribute) -> list[ast.AST]:
-        """What an attribute of an object means until the object has one of its own."""
-        owners = (owner for owner in self.of(node.value) if isinstance(owner, Instance))
-        return [member for owner in owners for member in self._members(owner.cls, node.attr)]
-
     def has_unknown_class(self, origin: Origin) -> bool:
         if isinstance(origin, ast.Call):
             name = self.program.qualified(origin.func)

@@ -103,7 +103,7 @@ def test_any_other_level_goes_to_the_shim_until_the_user_chooses(tmp_path, files
         ("configs/base.json", '{"level": "O2"}', True),
         ("run.sh", "python train.py --level O1  # or O2\n", False),
         ("Makefile", "sample:\n\tcc -O2 sample.c\n", False),
-        ("gases.json", '["O2", "O3"]', False),
+        ("gases.json", '{"samples": ["O2", "O3"]}', False),
     ],
 )
 def test_a_level_that_a_script_or_a_config_file_passes(tmp_path, name, text, is_passed):

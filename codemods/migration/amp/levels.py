@@ -26,7 +26,7 @@ from codemods.program.syntax import argument, is_constant, is_store, items, last
 NATIVE, CAST_WEIGHTS = ("O0", "O1"), ("O2", "O3")
 _REMEDY = "run amp-migrate with --opt-level O1, which keeps the weights in float32"
 #: A level as a value, and not as a compiler's flag, on a line that speaks of mixed precision.
-_PASSED = r"(?i:{}|amp|apex|fp16|level|precision).*(?<![-\w/.])O[23](?![\w/-])"
+_PASSED = r"(?i:{}|(?<![a-z])amp|apex|fp16|level|precision).*(?<![-\w/.])O[23](?![\w/-])"
 
 
 def read_level(level: ast.expr | None, call: ast.Call, spelling: Spelling) -> ast.expr | None:

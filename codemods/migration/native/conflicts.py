@@ -110,8 +110,7 @@ def existing_autocast(casts: Casts, patch: Patch) -> Iterator[Obstacle]:
             program.routine(owner.body[0]) not in casts.drivers or owner in casts.marks
         )
         is_switched = not (flag is None or isinstance(flag, ast.Constant))
-        if casts.runs.is_off(manager):
-            continue
+        is_inside = is_inside and not casts.runs.is_off(manager)
         if (is_around and not is_inside) or (is_inside and is_switched):
             yield Obstacle(
                 manager,
