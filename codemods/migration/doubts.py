@@ -9,6 +9,7 @@ from codemods.migration.obstacle import NotPlain
 from codemods.program.conditions import branches
 from codemods.program.constants import number
 from codemods.program.origins import Origin
+from codemods.program.program import Program
 from codemods.program.syntax import (
     argument,
     arguments,
@@ -24,9 +25,9 @@ from codemods.training.precision.analysis import Training
 
 MIXED = "this may add gradients to those of another backward pass"
 LENT = "this call cannot be followed, and may use gradients while they are scaled"
-#: The keywords with which GradScaler goes wrong: it may unscale sparse gradients twice, and it
+#: The options with which GradScaler goes wrong: it may unscale sparse gradients twice, and it
 #: runs a fused step even after an overflow.
-_KEYWORDS = ("fused", "sparse")
+_OPTIONS = ("fused", "sparse")
 _CLIPS = ("clip_grad_norm", "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
 
 
@@ -39,15 +40,24 @@ def check_program(training: Training) -> None:
     for backward in training.backwards:
         if backward.loss_id and not is_constant(backward.loss_id, 0):
             raise NotPlain(backward.statement, "this loss has a scale of its own")
-    for word in _KEYWORDS:
-        for keyword in (
-            k for module in program.mentioning(word) for k in module.nodes(ast.keyword)
-        ):
-            is_set = keyword.arg == word and not is_constant(keyword.value, False, None)
-            if is_set and training.casts.is_alive(keyword):
-                raise NotPlain(keyword.value, f"GradScaler can go wrong with `{word}`")
+    for word in _OPTIONS:
+        for value in _settings(word, program):
+            if training.casts.is_alive(value) or isinstance(program.routine(value), ast.Module):
+                raise NotPlain(value, f"GradScaler can go wrong with `{word}`")
     for node in _without_gradients(training):
         raise NotPlain(node, "a backward pass may reach no parameter, which GradScaler refuses")
+
+
+def _settings(word: str, program: Program) -> Iterator[ast.expr]:
+    """Each value that may turn an option on: as a keyword, in a dict, or as an attribute."""
+    for module in program.mentioning(word):
+        found: list[ast.expr | None] = [k.value for k in module.nodes(ast.keyword) if k.arg == word]
+        found += (program.assigned(n) for n in module.named(word) if isinstance(n, ast.Attribute))
+        for table in module.nodes(ast.Dict):
+            found += (
+                v for k, v in zip(table.keys, table.values, strict=True) if is_constant(k, word)
+            )
+        yield from (value for value in found if value and not is_constant(value, False, None))
 
 
 def _without_gradients(training: Training) -> Iterator[ast.AST]:
@@ -88,7 +98,7 @@ def _constant_losses(loss: ast.expr, training: Training) -> Iterator[ast.Call]:
             is_leaf = is_constant(argument(origin, "requires_grad"), True) or any(
                 origin in calls.origins.of(mark.value) for mark in nearby
             )
-            if is_leaf and calls.library(origin).startswith("torch."):
+            if is_leaf and not training.models.callee(origin):
                 yield origin
             if last_name(origin) in ("mean", "sum") and (owner := receiver(origin)):
                 operands = origin.args[:1] or [owner]

@@ -14,7 +14,9 @@ from codemods.program.project import Project
 from codemods.program.syntax import last_name
 from codemods.torch_api import precision
 
-_IMPORTERS = ("__import__", "import_module", "load_source", "spec_from_file_location")
+#: These load a module, or an object of one, by its name or its path.
+_IMPORTERS = """SourceFileLoader __import__ exec import_module instantiate load_source locate
+run_path spec_from_file_location""".split()
 _MARKERS = ("README.md", "README.rst", "pyproject.toml", "requirements.txt", "setup.py")
 _LAUNCH_SUFFIXES = tuple(
     """.bash .bat .cfg .conf .gin .ini .json .jsonnet .pbs .ps1 .sbatch .sh .slurm .sub .toml .yaml
@@ -52,7 +54,8 @@ def with_computed_imports(program: Program) -> Program:
     """With the files that a computed import may load, if autocast may run them differently."""
     project = program.project
     calls = (program.call_of(node) for name in _IMPORTERS for node in program.named(name))
-    places = {place for call in calls if call and (place := _searched(call, program))}
+    found = (call for call in calls if call and program.qualified(call.func))
+    places = {place for call in found if (place := _searched(call, program))}
     paths = (p for p in project.paths if not places.isdisjoint([p, *p.parents])) if places else ()
     loaded = [
         source.path

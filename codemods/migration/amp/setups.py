@@ -70,7 +70,9 @@ def only_halves(setup: Setup) -> bool:
 
 def with_level(setup: Setup, spelling: Spelling) -> Setup:
     if setup.optimizers is None and is_constant(setup.level, *CAST_WEIGHTS):
-        raise Obstacle(setup.call, "this model predicts with float16 weights", 'write "O1" or "O3"')
+        raise Obstacle(
+            setup.call, "this model predicts with float16 weights", 'write opt_level="O1"'
+        )
     return replace(setup, level=read_level(setup.level, setup.call, spelling))
 
 
