@@ -56,6 +56,14 @@ LAYOUTS = {
         },
         "lib/mixed_precision.py",
     ),
+    "module with the name of its package": (
+        {
+            "train.py": "import lib\nlib.fit()\n",
+            "lib/__init__.py": "from lib.lib import fit\n",
+            "lib/lib.py": loop(),
+        },
+        "lib/mixed_precision.py",
+    ),
     "folder on the path": (
         {
             "train.py": "import sys\nsys.path.insert(0, 'src')\nimport loops\nloops.fit()\n",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from codemods.edits import Code, Replace, Wrap
+from codemods.edits import Code, Insert, Replace, Wrap
 from codemods.migration.native.enabled import unparse
 from codemods.migration.native.spelling import Spelling
 from codemods.migration.obstacle import Obstacle
@@ -16,8 +17,10 @@ from codemods.program.syntax import (
     expressions,
     is_literal,
     is_pure,
+    is_store,
     items,
     last_name,
+    parts,
 )
 from codemods.torch_api import precision
 from codemods.training.precision import special_operations as special
@@ -68,7 +71,23 @@ class Operands:
 
     def widen_for_consumers(self) -> None:
         self._match_writes()
-        self.widen(special.widened_operands(self.casts))
+        nodes = special.widened_operands(self.casts)
+        arms: dict[tuple[ast.If, str], dict[bool, ast.expr]] = defaultdict(dict)
+        for node in nodes:
+            statement, name = self.program.statement(node), self._base(node)
+            if isinstance(branch := self.program.parent(statement), ast.If) and isinstance(
+                name, ast.Name
+            ):
+                arms[branch, name.id][statement in branch.body] = node
+        for (branch, variable), uses in arms.items():
+            is_set = any(is_store(n) and last_name(n) == variable for n in parts(branch))
+            is_elif = self.program.module(branch).text(branch).startswith("elif")
+            is_tested = variable in map(last_name, parts(branch.test))
+            if len(uses) == 2 and not (is_set or is_elif or is_tested):  # Once serves both arms.
+                widened = self._widening(uses[True]).format(variable)
+                self.patch.add(Insert(branch, f"{variable} = {widened}"))
+                self._widened.update(uses.values())
+        self.widen(nodes)
 
     def _match_writes(self) -> None:
         """Autocast leaves a write in place alone, and torch refuses its operands in two dtypes."""
@@ -102,15 +121,23 @@ class Operands:
             if node in self._widened or self.ops.name(node) == "float":
                 continue
             self._widened.add(node)
-            if not are_floats:
-                self.patch.explain(node, "widens a float16 result where it leaves autocast")
-            if are_floats or self._is_float(node):
-                self.patch.add(Replace(node, Code("{0}.float()", (node,))))
-            else:
-                is_used_as_one = self.ops.name(self._use(node)) in ("cpu", "numpy")
-                is_tensor = is_used_as_one or self.ops.name(node) in precision.GIVE_ONE_TENSOR
-                helper = self.spelling.helper("upcast" if is_tensor else "to_float32", node)
-                self.patch.add(Replace(node, Code(f"{helper}({{0}})", (node,))))
+            template = "{0}.float()" if are_floats else self._widening(node)
+            self.patch.add(Replace(node, Code(template, (node,))))
+
+    def _widening(self, node: ast.expr) -> str:
+        """The template for a value in float32. Integers must stay as they are."""
+        self.patch.explain(node, "widens a float16 result where it leaves autocast")
+        if self._is_float(node):
+            return "{0}.float()"
+        is_used_as_one = self.ops.name(self._use(node)) in ("cpu", "numpy", "std", "var")
+        is_tensor = is_used_as_one or self.ops.name(node) in precision.GIVE_ONE_TENSOR
+        return self.spelling.helper("upcast" if is_tensor else "to_float32", node) + "({0})"
+
+    def _base(self, node: ast.expr) -> ast.expr:
+        """``x`` for ``x.detach().view(-1)``."""
+        while self.ops.name(node) in precision.RESHAPES - {"to"}:
+            node = self.ops.operands(node)[0]
+        return node
 
     def _use(self, node: ast.expr) -> ast.Call | None:
         return self.program.call_around(node) or self.program.call_of(
@@ -118,12 +145,24 @@ class Operands:
         )
 
     def _is_float(self, node: ast.expr) -> bool:
-        floats = precision.NEED_FLOATS | precision.FLOAT_UNDER_APEX
-        if any(self._is_first_of(other, floats) for other in self._same_value(node)):
+        """Whether it is surely a floating-point tensor. numpy has a ``var`` and a ``std`` too."""
+        if any(self._is_first_of(n, precision.NEED_FLOATS) for n in self._same_value(node)):
             return True
-        while self.ops.name(node) in precision.RESHAPES - {"to"}:
-            node = self.ops.operands(node)[0]
-        return self.ops.name(node) in floats or self.program.cached(Dtypes).kind(node) in _FLOATS
+        use, base = self._use(node), self._base(node)
+        if use and self._is_first_of(node, precision.FLOAT_UNDER_APEX):
+            is_cast = self.program.statement(use) in self.casts.span
+            is_torch = self.program.qualified(use.func) or argument(use, "dim")
+            return bool(
+                is_torch or (is_cast and isinstance(base, ast.Name) and self._is_local(base))
+            )
+        is_wide = self.ops.name(base) in precision.NEED_FLOATS
+        return is_wide or self.program.cached(Dtypes).kind(base) in _FLOATS
+
+    def _is_local(self, name: ast.Name) -> bool:
+        """Whether the span itself computes it, with no way through numpy."""
+        made = [self.program.statement(store) for store in self.program.definitions(name)]
+        names = (last_name(node) for statement in made for node in expressions(statement))
+        return all(statement in self.casts.span for statement in made) and "numpy" not in names
 
     def _is_first_of(self, node: ast.expr, names: frozenset[str]) -> bool:
         use = self._use(node)
@@ -131,9 +170,7 @@ class Operands:
 
     def _same_value(self, node: ast.expr) -> list[ast.expr]:
         """It, and the other uses of its variable, if that is assigned once."""
-        inner = node
-        while self.ops.name(inner) in precision.RESHAPES - {"to"}:
-            inner = self.ops.operands(inner)[0]
+        inner = self._base(node)
         stores = self.program.definitions(inner) if isinstance(inner, ast.Name) else []
         return [node, *(self.program.references(stores[0]) if len(stores) == 1 else ())]
 

@@ -144,11 +144,12 @@ def _imports(module: Module, project: Project) -> Iterator[_Route]:
     dotted = [alias.name for statement in module.nodes(ast.Import) for alias in statement.names]
     dotted += (s.module for s in module.nodes(ast.ImportFrom) if s.module and not s.level)
     for name in dotted:
-        top = name.partition(".")[0]
-        if project.locate(module.path, name) and (found := project.locate(module.path, top)):
+        if found := project.locate(module.path, name):
             found = found.parent if found.stem == "__init__" else found
-            is_beside = found.is_file() or found.parent == file_of(module.path).parent
-            yield _Route(found.parent, "" if is_beside else top)
+            top, *below = name.split(".")
+            base = found.parents[len(below)]
+            is_beside = (found.is_file() and not below) or base == file_of(module.path).parent
+            yield _Route(base, "" if is_beside else top)
 
 
 def _relative(module: Module, folder: Path, packages: tuple[str, ...]) -> str:

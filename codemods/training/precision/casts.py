@@ -306,8 +306,10 @@ class Casts:
             for caller, reason in leading:
                 if reason not in self.marks.setdefault(caller, []):
                     self.marks[caller].append(reason)
-            is_torch = self.ops.name(use) or self.ops.models.callee(use)
-            if is_torch and not leading and routine in self.live and routine not in self.hosts:
+            is_callback = (
+                routine in self.live and routine not in self.hosts and self.calls.escapes(routine)
+            )
+            if is_callback and not leading and self.ops.name(use) in precision.CAST_BY_AUTOCAST:
                 self.uncovered.append(node)
 
     @cached_property

@@ -17,6 +17,7 @@ from codemods.program.syntax import (
     items,
     last_name,
     receiver,
+    root,
 )
 from codemods.program.values import Flow
 from codemods.torch_api import precision
@@ -116,7 +117,7 @@ class HalfValues:
         """Whether apex widened this operand, and autocast would not."""
         name, is_first = self.ops.name(use), self.ops.operands(use)[:1] == [node]
         if name in ("cpu", "numpy"):
-            return is_first and not self._becomes_number(use)
+            return is_first and not (self._becomes_number(use) or self._is_loss(root(node)))
         return is_first and name in precision.FLOAT_UNDER_APEX
 
     def _becomes_number(self, node: ast.AST) -> bool:

@@ -66,11 +66,7 @@ def widened_operands(casts: Casts) -> list[ast.expr]:
             if ops.name(use) != "cpu" or _goes_to_numpy(use, ops)
             if casts.may_be_cast(use) or casts.is_in_iteration(use)
         ]
-    found = [
-        node
-        for node, use in uses
-        if ops.name(use) in precision.FLOAT_UNDER_APEX or _is_result(use, casts)
-    ]
+    found = [node for node, use in uses if _is_result(use, casts)]
     # What a module is given is mostly the output of another.
     named = (n for name in precision.FLOAT_UNDER_APEX for n in casts.program.attributes(name))
     above = casts.calls.above(filter(casts.may_be_cast, named))
@@ -89,9 +85,9 @@ def widened_operands(casts: Casts) -> list[ast.expr]:
 
 
 def _is_result(use: ast.expr, casts: Casts) -> bool:
-    """Whether what goes to the CPU here has left a model, on the way that this script takes."""
+    """Whether this use may meet a float16 value on a way that the script takes."""
     if casts.is_in_module(casts.program.routine(use)):
-        return _goes_to_numpy(use, casts.ops)
+        return casts.ops.name(use) in precision.FLOAT_UNDER_APEX or _goes_to_numpy(use, casts.ops)
     return not casts.hosts.keys().isdisjoint(casts.calls.above([use]))
 
 
