@@ -168,6 +168,19 @@ def test_the_scale_keeps_to_its_options(options, start, after_overflow):
     assert precision.get_scale() == after_overflow
 
 
+def test_a_block_around_the_whole_loop_keeps_no_stale_weights():
+    precision, _, _ = weight_and_optimizer(init_scale=1)
+    layer, outputs = torch.nn.Linear(1, 1), set()
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    with precision.autocast():
+        for _ in range(3):
+            out = layer(torch.ones(1, 1))
+            precision.backward(out.sum(), optimizer)
+            optimizer.step()
+            outputs.add(out.item())
+    assert len(outputs) == 3
+
+
 def test_a_pass_that_fails_leaves_the_gradients_as_they_were():
     precision, weight, optimizer = weight_and_optimizer()
     precision.backward(weight.sum(), optimizer)

@@ -151,7 +151,9 @@ class Operands:
         use, base = self._use(node), self._base(node)
         if use and self._is_first_of(node, precision.FLOAT_UNDER_APEX):
             is_cast = self.program.statement(use) in self.casts.span
-            is_torch = self.program.qualified(use.func) or argument(use, "dim")
+            is_torch = self.program.qualified(use.func) or any(
+                k.arg in ("dim", "keepdim") for k in use.keywords
+            )
             return bool(
                 is_torch or (is_cast and isinstance(base, ast.Name) and self._is_local(base))
             )

@@ -48,7 +48,7 @@ class Casts:
         self.ops, self.runs, self.calls, self.program = ops, runs, ops.calls, ops.program
         self.backwards, self.training_only = backwards, runs.is_added
         self._passes = {backward.statement: backward for backward in backwards}
-        self._events = [*(s.call for s in runs.setups), *(b.call for b in backwards)]
+        self._events = dict.fromkeys([*(s.call for s in runs.setups), *(b.call for b in backwards)])
         self.drivers = dict.fromkeys(self.calls.above(self._events))
         named = filter(None, map(self.program.call_of, self.program.attributes("step")))
         steps = [call for call in named if ops.effects.is_step(call)]
@@ -186,7 +186,10 @@ class Casts:
 
     def _can_mark(self, statement: ast.stmt) -> bool:
         is_header = blocks(statement) and statement not in self._passes
-        return not (is_header and self.interrupts(statement))
+        if self.interrupts(statement):
+            return not is_header
+        # Autocast keeps its copies of the weights until the outermost block ends.
+        return statement in self.span or not self.calls.does(statement, self._events.__contains__)
 
     def _mark_modules(self) -> None:
         self.activity = Activity(self.runs, self.hosts, {})

@@ -51,6 +51,7 @@ class MixedPrecision:
         if not self.enabled:
             loss.backward(**options)
             return loss
+        torch.clear_autocast_cache()  # A block around the whole loop would keep stale weights.
         optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
         held: Any = _Parameters(optimizers)
         scaler, scale = self.scalers[loss_id], self.get_scale(loss_id)
