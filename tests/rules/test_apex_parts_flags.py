@@ -13,6 +13,7 @@ GUARDS = [
     "HAS_APEX = True\ntry:\n    from apex import amp\nexcept ImportError:\n    HAS_APEX = False\n",
 ]
 OPERANDS = ["HAS_APEX", "HAS_APEX", "found()", "a", "b", "a == b", "shout(a)"]
+OPERANDS += ["HAS_APEX is False", "found() != False"]
 PROGRAM = """\
 import itertools
 {guard}
@@ -64,5 +65,6 @@ def test_the_same_output(tmp_path, seed):
     after = harness.fix(tmp_path, before, "APEX").files
     assert "HAS_APEX" not in after["train.py"]
     assert "found" not in after["train.py"]
+    assert "True is" not in after["train.py"]
     installed = {"apex": SimpleNamespace(amp=None)}
     assert harness.run(tmp_path, after)[1] == harness.run(tmp_path, before, modules=installed)[1]

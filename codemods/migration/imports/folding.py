@@ -17,6 +17,7 @@ _JUMPS = ast.Return | ast.Raise | ast.Continue | ast.Break
 
 def fold(answers: Mapping[ast.expr, bool], patch: Patch) -> None:
     program = patch.program
+    answers = dict(_compared(program, test, answer) for test, answer in answers.items())
     for test in answers:
         whole = test
         while is_tested(program, whole) and (
@@ -35,6 +36,16 @@ def fold(answers: Mapping[ast.expr, bool], patch: Patch) -> None:
             _drop_operands(parent, answers, patch)
         elif isinstance(new, ast.UnaryOp | ast.Constant):
             patch.add(Replace(whole, _code(new)))
+
+
+def _compared(program: Program, test: ast.expr, answer: bool) -> tuple[ast.expr, bool]:
+    """The answer for the whole of ``flag is False`` and its kin."""
+    match parent := program.parent(test):
+        case ast.Compare(_, [ast.Is() | ast.Eq()], [ast.Constant(bool(other))]):
+            return parent, answer == other
+        case ast.Compare(_, [ast.IsNot() | ast.NotEq()], [ast.Constant(bool(other))]):
+            return parent, answer != other
+    return test, answer
 
 
 def is_tested(program: Program, node: ast.expr) -> bool:

@@ -18,6 +18,8 @@ from codemods.program.syntax import is_constant, is_store, position
 from codemods.program.values import Flow
 
 _PACKAGES = ("apex", "apex.amp", "amp_shim")
+#: These call none of the program's code, which could read a flag.
+_BLIND = ("os.", "sys.path.")
 _FINDERS = ("importlib.util.find_spec", "importlib.find_loader", "pkgutil.find_loader")
 
 
@@ -100,7 +102,8 @@ def constant_value(
     homes = [guard.node if guard and program.parent(s) is guard.node else s for s in statements]
     if any(home not in program.block(homes[0]) for home in homes):
         return None
-    readers = [*module.named(name), *module.nodes(ast.Call)]
+    calls = (c for c in module.nodes(ast.Call) if not program.qualified(c.func).startswith(_BLIND))
+    readers = [*module.named(name), *calls]
     start, end = position(bindings[0]), position(bindings[-1])
     is_read_between = any(start < position(n) < end and n not in bindings for n in readers)
     return None if is_read_between else holds

@@ -43,7 +43,8 @@ def _top_level(run: Run, tree: ast.Module) -> Values:
     frame = Frame(tree)
     run.stack.append(frame)
     run.execute(frame, tree.body)
-    for (owner, name), values in list(run.state.variables.items()) if run.writes else ():
+    is_faulty = any(write.cuts for write in run.writes)
+    for (owner, name), values in list(run.state.variables.items()) if is_faulty else ():
         if owner is frame and data_in(values) and is_read_elsewhere(run.program, tree, name):
             run.use(data_in(values), tracked=False)
     return ()
