@@ -10,7 +10,7 @@ from amp_shim.parallel import _allreduce
 from tests.shim.stored.make import build, train
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0"])
 def stored(request):
     return torch.load(Path(__file__).with_name(f"{request.param}.pt"), weights_only=False)
 
@@ -48,6 +48,18 @@ def test_a_pickled_optimizer_at_o1(stored):
     assert_next_step(model, optimizer, stored["O1"])
 
 
+@pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+def test_the_masters_come_back_from_the_optimizers_state_dict_and_from_its_pickle(stored):
+    saved, options = stored["O2"], {"opt_level": "O2", "max_loss_scale": 256, "verbosity": 0}
+    model, optimizer = amp.initialize(*build(), **options)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(list(amp.master_params(optimizer)), saved["masters"], rtol=0, atol=0)
+    model, optimizer = saved["whole"]
+    assert_next_step(*amp.initialize(model.float(), optimizer, **options), saved)
+
+
+@pytest.mark.parametrize("stored", ["0.1.0"], indirect=True)
 def test_a_pickled_optimizer_at_o2_is_refused_with_advice_that_works(stored):
     """It holds the masters, with no link to the model, so it never trained it."""
     model, old = stored["O2"]["whole"]
