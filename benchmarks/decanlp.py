@@ -1,4 +1,4 @@
-"""Train salesforce/decaNLP on the CPU as it is, and after `amp-migrate --add-amp`.
+"""Train salesforce/decaNLP under `--cpu`, as it is and after `amp-migrate --add-amp`.
 
     python benchmarks/decanlp.py CHECKOUT [--steps N] [--model NAME]
 
@@ -11,8 +11,7 @@ libraries that it needs for data and scores are replaced by empty stand-ins. CHE
                  copies of the weights count, and the weights do not.
     updates      The steps that the optimizer really took. A scaler skips one on overflow.
 
-Autocast on the CPU leaves softmax and sums in half precision where CUDA's uses float32, so a GPU
-saves somewhat less. Exit 1 if a loss is not finite, or no layer ran in the type asked for.
+Exit 1 if a loss is not finite, or no layer ran in the type asked for.
 """
 
 from __future__ import annotations
@@ -37,8 +36,10 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import amp_shim
+
 WORDS = 5000
-#: Of a training batch, which is small because half precision is slow on most CPUs.
+#: Of a training batch, which is small because it runs on the CPU.
 ROWS = 2
 LENGTHS = {"context": 80, "question": 12, "answer": 10}
 FULL_ROWS = 9000 // LENGTHS["context"]
@@ -121,6 +122,7 @@ def watch(model: torch.nn.Module, record: Record, saved: dict[int, int]) -> None
 
 def train(project: Path, model: str, steps: int) -> Record:
     """Runs in a process of its own."""
+    amp_shim.install(cpu=True)
     record, saved = Record(), dict[int, int]()
     sys.path.insert(0, str(project))
     sys.modules.update({name: mock.MagicMock() for name in [*STAND_INS.split(), "ujson"]})
@@ -164,8 +166,9 @@ def measure(checkout: Path, dtype: str, model: str, steps: int) -> Record:
         project = Path(scratch, "decaNLP")
         shutil.copytree(checkout, project, ignore=shutil.ignore_patterns(".git"))
         if dtype != "float32":
-            options = ["--add-amp", "--dtype", dtype, "--device-type", "cpu"]
-            subprocess.run(["amp-migrate", *options, project], stdout=subprocess.PIPE, check=False)
+            subprocess.run(
+                ["amp-migrate", "--add-amp", project], stdout=subprocess.PIPE, check=False
+            )
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             return process.submit(train, project, model, steps).result()
 
@@ -182,7 +185,7 @@ def main() -> int:
     print("          first loss  last loss  largest gap  updates  activations")
     records: dict[str, Record] = {}
     is_sound = True
-    for dtype in ("float32", "float16", "bfloat16"):
+    for dtype in ("float32", "float16"):
         record = records[dtype] = measure(options.checkout, dtype, options.model, options.steps)
         plain = records["float32"]
         gaps = [abs(a / b - 1) for a, b in zip(record.losses, plain.losses, strict=True)]

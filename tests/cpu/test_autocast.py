@@ -1,4 +1,7 @@
 import threading
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -28,15 +31,22 @@ def test_the_lists_hold_every_op_that_this_torch_casts():
         assert set(ops) <= set(getattr(lists, name))
 
 
-def test_the_listed_ops_give_the_dtypes_that_they_give_on_fake_cuda_tensors():
-    pytest.importorskip("expecttest")
+def compare_listed_ops():
     from tests.cpu import op_sweep
 
     wanted = LISTED | {"binary_cross_entropy", "cross_entropy", "interpolate", "mean", "relu"}
-    compared = op_sweep.compare([op for op in op_sweep.op_db if op.name.split(".")[-1] in wanted])
+    return op_sweep.compare([op for op in op_sweep.op_db if op.name.split(".")[-1] in wanted])
+
+
+@pytest.mark.skipif(not find_spec("expecttest"), reason="torch's samples need expecttest")
+def test_the_listed_ops_give_the_dtypes_that_they_give_on_fake_cuda_tensors():
+    # Importing the samples freezes the flags of torch.backends for the rest of a process.
+    with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+        compared = pool.submit(compare_listed_ops).result()
     assert [row for row in compared if row[2] != row[3]] == []
     assert len({row[0] for row in compared}) > 60
-    assert {row[2] for row in compared if isinstance(row[2], str)} == set(op_sweep.REFUSALS)
+    refusals = {row[2] for row in compared if isinstance(row[2], str)}
+    assert refusals == {"unsafe to autocast", "at::autocast::prioritize"}
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])

@@ -49,7 +49,7 @@ def test_shell_children_have_apex(cell):
 def test_a_failed_cell_gets_its_note_once(cell):
     output = cell("import amp_C")
     assert "ModuleNotFoundError" in output
-    assert output.count("amp-migrate explain APEX005\n") == 1
+    assert output.count("See APEX005.") == 1
     assert cell("print(1)") == "1\n"
     assert cell("1 / 0") == "ZeroDivisionError"
 
