@@ -21,6 +21,7 @@ from codemods.program.syntax import (
     items,
     last_name,
     parts,
+    same,
 )
 from codemods.torch_api import precision
 from codemods.training.precision import special_operations as special
@@ -71,6 +72,7 @@ class Operands:
 
     def widen_for_consumers(self) -> None:
         self._match_writes()
+        self._widen_totals()
         nodes = special.widened_operands(self.casts)
         arms: dict[tuple[ast.If, str], dict[bool, ast.expr]] = defaultdict(dict)
         for node in nodes:
@@ -88,6 +90,18 @@ class Operands:
                 self.patch.add(Insert(branch, f"{variable} = {widened}"))
                 self._widened.update(uses.values())
         self.widen(nodes)
+
+    def _widen_totals(self) -> None:
+        program = self.program
+        totals = dict(special.narrow_totals(self.casts))
+        for statement, total in totals.items():
+            block = program.block(statement)
+            before = block[: block.index(statement)][-1:]
+            if any(same(totals[other], total) for other in before if other in totals):
+                continue
+            values = filter(None, map(program.assigned, program.definitions(total)))
+            template = self._widening(total) if any(map(is_literal, values)) else "{0}.float()"
+            self.patch.add(Insert(statement, f"{total.id} = {template.format(total.id)}"))
 
     def _match_writes(self) -> None:
         """Autocast leaves a write in place alone, and torch refuses its operands in two dtypes."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from codemods.program.constants import numbers
 from codemods.program.origins import Instance
+from codemods.program.program import closure
 from codemods.program.scopes import Function
-from codemods.program.syntax import items, last_name, receiver
+from codemods.program.syntax import is_literal, items, last_name, receiver
 from codemods.torch_api import precision
 from codemods.training.precision.casts import Casts
 from codemods.training.precision.dtypes import Dtypes, Kind
@@ -82,6 +83,28 @@ def widened_operands(casts: Casts) -> list[ast.expr]:
         for node in dict.fromkeys([*found, *casts.uncovered])
         if casts.is_alive(node) and not casts.runs.is_off(node)
     ]
+
+
+def narrow_totals(casts: Casts) -> Iterator[tuple[ast.stmt, ast.Name]]:
+    """Each ``loss += term`` that may round a float32 term to float16. apex widened the total."""
+    program, half = casts.program, casts.half
+
+    def terms(node: ast.expr) -> list[ast.expr]:
+        if isinstance(node, ast.BinOp):
+            return [node.left, node.right]
+        stores = program.definitions(node) if isinstance(node, ast.Name) else []
+        return [*stores, *filter(None, map(program.assigned, stores))]
+
+    for node in closure([backward.loss for backward in casts.backwards], terms):
+        statement = program.statement(node)
+        match statement:
+            case ast.AugAssign(ast.Name() as total, ast.Add() | ast.Sub(), term) if total is node:
+                is_wide = term not in half and not is_literal(term)
+                uses = (
+                    use for store in program.definitions(total) for use in program.references(store)
+                )
+                if is_wide and statement in casts.span and any(use in half for use in uses):
+                    yield statement, total
 
 
 def _is_result(use: ast.expr, casts: Casts) -> bool:
