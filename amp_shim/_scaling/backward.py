@@ -115,7 +115,7 @@ def _scale_up(stash: Stash, state: Scaled, params: list[Tensor]) -> None:
         pair.weight.grad = None
     if not (grads := gradients.of(params)):
         return
-    # If the step is lost already, its leftovers must not count against this pass too.
+    # If the step is lost already, its overflow must not count against this pass too.
     lost = stash.overflowed_loss
     if state.pending is None and not distributed.leaves_unreduced(stash.weights()):
         _set_aside_half_gradients(state, params)
@@ -123,12 +123,12 @@ def _scale_up(stash: Stash, state: Scaled, params: list[Tensor]) -> None:
         if lost is None:
             gradients.multiply(grads, scale)
             return
-        state.erased = gradients.zero_if(grads, lost, otherwise=scale)
+        state.erased = gradients.erase_overflow(grads, lost, scale)
         if state.set_aside:
-            state.erased += gradients.zero_if([grad for _, grad in state.set_aside], lost)
+            state.erased += gradients.erase_overflow([grad for _, grad in state.set_aside], lost)
         return
     if lost is not None:
-        state.erased = gradients.zero_if(grads, lost)
+        state.erased = gradients.erase_overflow(grads, lost)
     # An all-reduce is still to come, and it sees only what is on the model's weights.
     if state.pending is not None and any(scaler.dynamic for scaler in state.pending.scalers):
         # An overflow reaches the other ranks through the gradients, and clip_grad_value_ may

@@ -59,12 +59,12 @@ def multiply(grads: Iterable[Tensor], factor: Tensor) -> None:
 
 
 @torch.no_grad()
-def zero_if(grads: Iterable[Tensor], condition: Tensor, otherwise: Tensor | None = None) -> Tensor:
-    """Zero every entry if the scalar is true, and otherwise multiply by a float32 scalar, if any.
+def erase_overflow(grads: Iterable[Tensor], lost: Tensor, factor: Tensor | None = None) -> Tensor:
+    """Multiply by a float32 scalar, if any. If the step is ``lost``, zero what has overflowed.
 
     Returns NaN if an entry was infinite or NaN, and 0 if none was.
     """
-    factor = torch.ones_like(condition, dtype=torch.float32) if otherwise is None else otherwise
+    factor = torch.ones_like(lost, dtype=torch.float32) if factor is None else factor
     found = torch.zeros_like(factor)
     for group in _grouped(grads):
         device, integer = group[0].device, _INTEGER_OF_SIZE[group[0].element_size()]
@@ -76,7 +76,7 @@ def zero_if(grads: Iterable[Tensor], condition: Tensor, otherwise: Tensor | None
             _torch.foreach_check_and_mul_(group, here, factor.to(device))
             found = here.to(found.device)
         # inf * 0 is NaN, so multiply the bit patterns. There is no multi-tensor masked_fill_.
-        keep = condition.logical_not().to(device, integer)
+        keep = found.logical_and(lost.to(found.device)).logical_not().to(device, integer)
         _torch.foreach_mul_([grad.view(dtype=integer) for grad in group], keep)
     return found.masked_fill_(found.bool(), math.nan)
 

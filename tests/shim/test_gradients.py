@@ -87,3 +87,15 @@ def test_threads_with_their_own_models(level, device):
             assert_equal(pool.map(train, models[:2], optimizers[:2]), [alone] * 2)
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_finite_gradients_add_up_while_a_skip_is_pending(level):
+    """A script that does not clear them after the skipped step trains on them, as under apex."""
+    model = nn.ParameterList([torch.ones(2)])
+    run = Run(level, model, max_loss_scale=128.0)
+    backward(model[0].sum() * float("inf"), run.optimizer)
+    run.optimizer.zero_grad()
+    for _ in range(3):
+        backward(model[0].sum(), run.optimizer)
+    assert_equal(run.grads(), [torch.full((2,), 3.0)])
