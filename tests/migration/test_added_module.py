@@ -194,3 +194,18 @@ def test_it_reads_and_writes_the_checkpoints_of_apex():
     state = {f"loss_scaler{i}": {"loss_scale": 8.0 * (i + 1), "unskipped": i} for i in range(2)}
     precision.load_state_dict(state)
     assert precision.state_dict() == state
+
+
+def test_an_overflow_in_a_pass_that_raised_still_skips_the_step():
+    precision, weight = MixedPrecision(), torch.ones(1, requires_grad=True)
+    precision.setup(device_type="cpu")
+    optimizer = torch.optim.SGD([weight], lr=1)
+
+    def fail(_):
+        raise RuntimeError("out of memory")
+
+    weight.register_post_accumulate_grad_hook(fail)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        precision.backward(weight.sum() * float("inf"), (optimizer,))
+    optimizer.step()
+    assert (weight.item(), precision.get_scale()) == (1, 32768)

@@ -52,7 +52,7 @@ class MixedPrecision:
             loss.backward(**options)
             return loss
         torch.clear_autocast_cache()  # A block around the whole loop would keep stale weights.
-        optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
+        optimizers = optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]
         held: Any = _Parameters(optimizers)
         scaler, scale = self.scalers[loss_id], self.get_scale(loss_id)
         # An overflow that is still in the gradients has lowered the scale already.
@@ -69,12 +69,12 @@ class MixedPrecision:
                         p.grad = p.grad.clone()
                 scaler.unscale_(held)
                 scaler.update()
-        new_scale = scaler.get_scale()
-        if new_scale < scale:
-            for optimizer in optimizers:
-                _skip_next_step(optimizer)
-        if new_scale != scale:
-            scaler.update(scale if is_spoiled else self._bounded(new_scale))
+            new_scale = scaler.get_scale()
+            if new_scale < scale:
+                for optimizer in optimizers:
+                    _skip_next_step(optimizer)
+            if new_scale != scale:
+                scaler.update(scale if is_spoiled else self._bounded(new_scale))
         return scaled
 
     def get_scale(self, loss_id: int = 0) -> float:
