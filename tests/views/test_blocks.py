@@ -53,7 +53,7 @@ def test_a_later_handler_of_a_group_sees_what_an_earlier_one_wrote(ending, tmp_p
                 pass
             return total
         """)
-    fixed, left, _ = harness.fix(tmp_path, {"a.py": source}, "VIEW")
+    fixed, left, *_ = harness.fix(tmp_path, {"a.py": source}, "VIEW")
     assert left == []
     torch.testing.assert_close(
         execution.observe(execution.load(fixed["a.py"])), execution.intended(source)

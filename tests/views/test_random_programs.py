@@ -24,7 +24,7 @@ def assert_same(actual, expected, source):
 
 def judge(seed, root):
     source = execution.IMPORTS + programs.program(seed)
-    fixed, left, _ = harness.fix(root, {"program.py": source}, "VIEW")
+    fixed, left, *_ = harness.fix(root, {"program.py": source}, "VIEW")
     assert harness.fix(root, fixed, "VIEW").files == fixed
     fixed = fixed["program.py"]
     before, after = execution.load(source), execution.load(fixed)
