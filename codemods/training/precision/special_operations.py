@@ -89,13 +89,14 @@ def narrow_totals(casts: Casts) -> Iterator[tuple[ast.stmt, ast.Name]]:
     """Each ``loss += term`` that may round a float32 term to float16. apex widened the total."""
     program, half = casts.program, casts.half
 
-    def terms(node: ast.expr) -> list[ast.expr]:
+    def terms(node: ast.AST) -> list[ast.AST]:
         if isinstance(node, ast.BinOp):
             return [node.left, node.right]
         stores = program.definitions(node) if isinstance(node, ast.Name) else []
         return [*stores, *filter(None, map(program.assigned, stores))]
 
-    for node in closure([backward.loss for backward in casts.backwards], terms):
+    losses: list[ast.AST] = [backward.loss for backward in casts.backwards]
+    for node in closure(losses, terms):
         statement = program.statement(node)
         match statement:
             case ast.AugAssign(ast.Name() as total, ast.Add() | ast.Sub(), term) if total is node:
